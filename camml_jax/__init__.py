@@ -1,0 +1,1 @@
+"""Curvature-adaptive meta-learning in JAX, on a fused geometry library."""

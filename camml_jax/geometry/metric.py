@@ -1,0 +1,107 @@
+"""The Riemannian metric, and the distances that it defines."""
+
+import math
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+from jax.typing import ArrayLike
+
+from camml_jax.geometry.mobius import mobius_sum
+from camml_jax.geometry.operation import Operation, Scalar, Vector, prepare, rowwise, with_kernel
+from camml_jax.geometry.scalars import arc_ratio, arsin_ratio, artan_ratio, dot, gap, root
+
+_PAIRWISE_BLOCK = 2**20  # elements of differences in flight
+
+
+@rowwise
+def lambda_x(x: Vector, k: Scalar) -> Scalar:
+    """Returns the conformal factor `2 / (1 + k|x|²)`."""
+    return 2 / gap(dot(x, x), k)
+
+
+@rowwise
+def inner(x: Vector, u: Vector, v: Vector, k: Scalar) -> Scalar:
+    """Returns the inner product of the tangent vectors `u` and `v` at `x`."""
+    return jnp.square(lambda_x(x, k)) * dot(u, v)
+
+
+@rowwise
+def norm(x: Vector, u: Vector, k: Scalar) -> Scalar:
+    """Returns the length of the tangent vector `u` at `x`."""
+    return lambda_x(x, k) * root(dot(u, u))
+
+
+@rowwise
+def egrad2rgrad(x: Vector, grad: Vector, k: Scalar) -> Vector:
+    """Turns a Euclidean gradient at `x` into the Riemannian one."""
+    return grad * jnp.square(0.5 * gap(dot(x, x), k))
+
+
+def _chord_and_ratio(x: Vector, y: Vector, k: Scalar) -> tuple[Scalar, Scalar]:
+    """Returns the squared chord between two points, and the ratio of the arc to the chord."""
+    parts = mobius_sum(-x, y, k)
+    return 4 * parts.sum_squared / (parts.gap_x * parts.gap_y), arsin_ratio(parts.cos_squared)
+
+
+@with_kernel
+def dist(x: Vector, y: Vector, k: Scalar) -> Scalar:
+    """Returns the geodesic distance, which is `2|x - y|` at zero curvature."""
+    chord_squared, ratio = _chord_and_ratio(x, y, k)
+    return root(chord_squared) * ratio
+
+
+@rowwise
+def dist2(x: Vector, y: Vector, k: Scalar) -> Scalar:
+    """Returns the squared distance, which unlike `dist` is smooth at `x = y`."""
+    chord_squared, ratio = _chord_and_ratio(x, y, k)
+    return chord_squared * ratio * ratio
+
+
+@rowwise
+def dist0(x: Vector, k: Scalar) -> Scalar:
+    """Returns the distance from the origin."""
+    xx = dot(x, x)
+    return 2 * root(xx) * artan_ratio(xx, k)
+
+
+@rowwise
+def dist2_0(x: Vector, k: Scalar) -> Scalar:
+    """Returns the squared distance from the origin."""
+    xx = dot(x, x)
+    return 4 * xx * jnp.square(artan_ratio(xx, k))
+
+
+@rowwise
+def spread_ratio(x: Vector, y: Vector, k: Scalar) -> Scalar:
+    """Returns `θ / sin θ`: how much closer geodesics from `x` run at `y` than in flat space."""
+    return arc_ratio(mobius_sum(-x, y, k).cos_squared)
+
+
+@jax.jit
+def pairwise_dist(x: ArrayLike, y: ArrayLike, k: ArrayLike) -> Scalar:
+    """Returns all distances `[n, m, ...]` between `x[n, ..., dim]` and `y[m, ..., dim]`.
+
+    It takes differences a block at a time. So near neighbours keep their digits, and no
+    `[n, m, dim]` array is stored, in the backward pass either.
+    """
+    return _pairwise(dist, x, y, k)
+
+
+@jax.jit
+def pairwise_dist2(x: ArrayLike, y: ArrayLike, k: ArrayLike) -> Scalar:
+    """Returns the squares of `pairwise_dist`."""
+    return _pairwise(dist2, x, y, k)
+
+
+def _pairwise(distance: Operation, x: ArrayLike, y: ArrayLike, k: ArrayLike) -> Array:
+    x, y, k = jnp.asarray(x), jnp.asarray(y), jnp.asarray(k)
+    if x.ndim < 2 or x.ndim != y.ndim:
+        raise ValueError(f"`x` and `y` must be [n, ..., dim] and [m, ..., dim]: {x.shape}, {y.shape}")
+    if k.ndim > x.ndim - 2:
+        raise ValueError(f"`k` has shape {k.shape}, but the points' factor axes are {x.shape[1:-1]}")
+    prepare({"x": x[:, None], "y": y}, {"k": k})
+    block = max(_PAIRWISE_BLOCK // max(math.prod(y.shape), 1), 1)
+    if len(x) <= block:
+        return distance(x[:, None], y, k)
+    return lax.map(lambda point: distance(point, y, k), x, batch_size=block)

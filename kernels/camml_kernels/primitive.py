@@ -1,0 +1,113 @@
+"""The JAX primitive that applies a row program, with rules for every transformation.
+
+The derivative of a call is a call of the program's derivative, which recomputes what it needs
+from the inputs. So one primitive serves any order and mode, and stores no intermediates.
+"""
+
+import dataclasses
+import functools
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+from jax.extend import core
+from jax.interpreters import ad, batching, mlir
+
+from camml_kernels import dispatch
+from camml_kernels.call import Call
+from camml_kernels.dispatch import Implementation
+from camml_kernels.program import Program, merge, negate, select, tangent, transpose
+
+rows_p = core.Primitive("map_rows")
+rows_p.multiple_results = True
+
+
+def map_rows(
+    program: Program,
+    *args: Array,
+    dtype: np.dtype | None = None,
+    implementation: Implementation = "auto",
+) -> list[Array]:
+    """Applies a program over the arguments' leading axes, which broadcast.
+
+    Arguments may have any floating dtype. Results have `dtype`, by default the program's.
+    """
+    if implementation not in dispatch.IMPLEMENTATIONS:
+        raise ValueError(
+            f"implementation must be one of {dispatch.IMPLEMENTATIONS}, not {implementation!r}"
+        )
+    rows = list(zip(args, program.inputs, strict=True))
+    batch = jnp.broadcast_shapes(*(arg.shape[: arg.ndim - len(row)] for arg, row in rows))
+    aligned = [jnp.expand_dims(arg, range(len(batch) + len(row) - arg.ndim)) for arg, row in rows]
+    count = len(program.outputs)
+    call = Call(program, batch, (batch,) * count, (np.dtype(dtype or program.dtype),) * count)
+    return rows_p.bind(*aligned, call=call, implementation=implementation)
+
+
+@functools.partial(jax.jit, static_argnames=("call", "implementation"))
+def _compiled(*args: Array, **params: Any) -> list[Array]:
+    return rows_p.bind(*args, **params)
+
+
+@rows_p.def_impl
+def _impl(*args: Array, **params: Any) -> list[Array]:
+    with jax.disable_jit(False):
+        return _compiled(*args, **params)
+
+
+@rows_p.def_abstract_eval
+def _abstract_eval(*_: Any, call: Call, implementation: Implementation) -> list:
+    return list(map(jax.core.ShapedArray, call.shapes, call.dtypes))
+
+
+def _jvp(primals: Sequence, tangents: Sequence, *, call: Call, **params: Any) -> tuple:
+    moving = tuple(not isinstance(t, ad.Zero) for t in tangents)
+    derivative = dataclasses.replace(call, program=tangent(call.program, moving))
+    return (
+        rows_p.bind(*primals, call=call, **params),
+        rows_p.bind(*primals, *select(tangents, moving), call=derivative, **params),
+    )
+
+
+def _transpose(cotangents: Sequence, *args: Any, call: Call, **params: Any) -> list:
+    linear = tuple(map(ad.is_undefined_primal, args))
+    used = tuple(not isinstance(c, ad.Zero) for c in cotangents)
+    if not any(used):
+        return [None] * len(args)
+    avals = [arg.aval for arg in select(args, linear)]
+    transposed = Call(
+        transpose(call.program, linear, used),
+        call.batch,
+        tuple(aval.shape[: len(call.batch)] for aval in avals),
+        tuple(aval.dtype for aval in avals),
+    )
+    inputs = *select(args, negate(linear)), *select(cotangents, used)
+    return merge(linear, rows_p.bind(*inputs, call=transposed, **params), [None] * len(args))
+
+
+def _batch(args: Sequence[Array], axes: Sequence, *, call: Call, **params: Any) -> tuple:
+    args = [
+        arg[None] if axis is None else jnp.moveaxis(arg, axis, 0)
+        for arg, axis in zip(args, axes, strict=True)
+    ]
+    size = jnp.broadcast_shapes(*(arg.shape[:1] for arg in args))
+    leading = tuple(size + shape for shape in call.leading)
+    call = dataclasses.replace(call, batch=size + call.batch, leading=leading)
+    return rows_p.bind(*args, call=call, **params), [0] * len(leading)
+
+
+def _lower(platform: str, ctx: Any, *args: Any, call: Call, implementation: Implementation) -> Any:
+    partitioned = getattr(ctx.module_context.axis_context, "num_devices", 1) > 1
+    run = dispatch.choose(call, implementation, platform, partitioned)
+    return mlir.lower_fun(functools.partial(run, call), multiple_results=True)(ctx, *args)
+
+
+ad.primitive_jvps[rows_p] = _jvp
+ad.primitive_transposes[rows_p] = _transpose
+batching.primitive_batchers[rows_p] = _batch
+mlir.register_lowering(rows_p, functools.partial(_lower, "unknown"))
+for _platform in ("cpu", "cuda", "tpu"):
+    mlir.register_lowering(rows_p, functools.partial(_lower, _platform), platform=_platform)

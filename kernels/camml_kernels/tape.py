@@ -1,0 +1,145 @@
+"""Flattens a row program to straight-line code, which back ends replay on many rows at once."""
+
+import functools
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+from jax.extend import core
+
+from camml_kernels.program import Program
+
+Operand = int | np.generic  # a position on the tape, or a constant
+Rule = Callable[..., Array]
+
+
+class Step(NamedTuple):
+    name: str
+    run: Rule
+    operands: tuple[Operand, ...]
+
+    @property
+    def sources(self) -> list[int]:
+        return [operand for operand in self.operands if isinstance(operand, int)]
+
+
+class Tape(NamedTuple):
+    """The inputs hold the first positions. Steps are elementwise, `spread` or `reduce_sum`."""
+
+    steps: dict[int, Step]
+    vectors: set[int]
+    outputs: list[int]
+
+
+_CALLS = {"jit": "jaxpr", "custom_jvp_call": "call_jaxpr"}
+_IDENTITIES = {"stop_gradient", "copy"}
+# Autodiff emits these, and Mosaic GPU does not lower them.
+_REWRITES: dict[str, Rule] = {
+    "add_any": lax.add,
+    "integer_pow": lambda x, y: x**y if y > 0 else (1 / x) ** -y,
+}
+
+
+def _jaxpr(program: Program) -> Any:
+    rows = (jax.ShapeDtypeStruct(shape, program.dtype) for shape in program.inputs)
+    return jax.make_jaxpr(program.function)(*rows)
+
+
+class _Recorder:
+    def __init__(self, program: Program) -> None:
+        self.steps: dict[int, Step] = {}
+        self.vectors = {position for position, shape in enumerate(program.inputs) if shape}
+        self._first = len(program.inputs)
+        self._positions: dict[str, int] = {}
+
+    def emit(self, step: Step, vector: bool, params: Mapping | None = None) -> int:
+        key = repr((step.name, step.operands, params))
+        if key not in self._positions:
+            position = self._positions[key] = self._first + len(self.steps)
+            self.steps[position] = step
+            if vector:
+                self.vectors.add(position)
+        return self._positions[key]
+
+    def spread(self, operand: Operand) -> Operand:
+        if not isinstance(operand, int) or operand in self.vectors:
+            return operand
+        return self.emit(Step("spread", lambda x: x[..., None], (operand,)), vector=True)
+
+    def inline(self, closed: Any, args: Sequence[Operand]) -> list[Operand]:
+        jaxpr = closed.jaxpr
+        env = dict(zip(jaxpr.invars, args, strict=True))
+
+        def read(var: Any) -> Operand:
+            if isinstance(var, core.Literal):
+                return np.dtype(var.aval.dtype).type(var.val)
+            return env[var]
+
+        for eqn in jaxpr.eqns:
+            operands = [read(var) for var in eqn.invars]
+            if eqn.primitive.name in _CALLS:
+                results = self.inline(eqn.params[_CALLS[eqn.primitive.name]], operands)
+            elif eqn.primitive.name == "map_rows":
+                results = self.inline(_jaxpr(eqn.params["call"].program), operands)
+            else:
+                results = [self.operation(eqn, operands)]
+            env.update(zip(eqn.outvars, results, strict=True))
+        return [read(var) for var in jaxpr.outvars]
+
+    def operation(self, eqn: Any, operands: list[Operand]) -> Operand:
+        name, result = eqn.primitive.name, eqn.outvars[0].aval
+        if name == "broadcast_in_dim":
+            return self.spread(operands[0]) if result.shape else operands[0]
+        if name == "convert_element_type" and result.dtype == eqn.invars[0].aval.dtype:
+            return operands[0]
+        if name in _IDENTITIES or (name == "reduce_sum" and not eqn.params["axes"]):
+            return operands[0]
+        run = functools.partial(_REWRITES.get(name, eqn.primitive.bind), **eqn.params)
+        if name == "reduce_sum":
+            run = functools.partial(jnp.sum, axis=-1)
+        elif result.shape:
+            operands = [self.spread(operand) for operand in operands]
+        return self.emit(Step(name, run, tuple(operands)), bool(result.shape), eqn.params)
+
+    def position(self, operand: Operand, vector: bool) -> int:
+        """Puts a constant result on the tape, so that back ends see only arrays."""
+        if isinstance(operand, int):
+            return operand
+        source = min(self.vectors) if vector else min(set(range(self._first)) - self.vectors)
+        return self.emit(Step("fill", lambda x, c: jnp.where(x > 0, c, c), (source, operand)), vector)
+
+
+@functools.lru_cache(maxsize=256)
+def record(program: Program) -> Tape:
+    """Inlines calls, merges repeated steps and drops unused ones.
+
+    A derivative recomputes its primal many times over, so this shrinks it severalfold before any
+    compiler sees it.
+    """
+    recorder = _Recorder(program)
+    results = recorder.inline(_jaxpr(program), range(len(program.inputs)))
+    outputs = [recorder.position(r, bool(s)) for r, s in zip(results, program.outputs, strict=True)]
+    live = set(outputs)
+    for position, step in reversed(recorder.steps.items()):
+        if position in live:
+            live.update(step.sources)
+    steps = {position: step for position, step in recorder.steps.items() if position in live}
+    return Tape(steps, recorder.vectors, outputs)
+
+
+def apply(step: Step, values: Mapping[int, Array], rule: Rule | None = None) -> Array:
+    operands = [values[o] if isinstance(o, int) else o for o in step.operands]
+    if step.name == "select_n" or not step.sources:  # other primitives broadcast by themselves
+        operands = jnp.broadcast_arrays(*operands)
+    return (rule or step.run)(*operands)
+
+
+def replay(program: Program, args: Sequence[Array], **rules: Rule) -> list[Array]:
+    """Runs the program on arrays of rows. `rules` replace operations by name."""
+    tape, values = record(program), dict(enumerate(args))
+    for position, step in tape.steps.items():
+        values[position] = apply(step, values, rules.get(step.name))
+    return [values[position] for position in tape.outputs]
