@@ -78,7 +78,7 @@ def run(call: Call, *args: Array, interpret: bool = False, tuning: Tuning | None
             grid_names=("block",),
             kernel_name=program.name,
             compiler_params=plgpu.CompilerParams(
-                approx_math=True, lowering_semantics=plgpu.LoweringSemantics.Lane
+                approx_math=True, unsafe_no_auto_barriers=not tuning.staged, lowering_semantics=plgpu.LoweringSemantics.Lane
             ),
         )
     results = launch(*(widen(plan.fold(arg)) for arg in args))

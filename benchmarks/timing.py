@@ -1,0 +1,43 @@
+"""Timing and tables for the benchmarks."""
+
+import statistics
+import time
+
+import jax
+
+
+def seconds(run, wait=jax.block_until_ready, budget=0.5, warm=True):
+    """Returns the median time of a call, over as many rounds as fit in `budget` seconds."""
+
+    def timed(calls):
+        began = time.perf_counter()
+        for _ in range(calls):
+            result = run()
+        wait(result)
+        return (time.perf_counter() - began) / calls
+
+    first = timed(1)
+    if first > budget and not warm:
+        return first
+    once = timed(1)
+    if once > budget:
+        return once
+    calls = max(int(budget / 10 / once), 1)
+    return statistics.median(timed(calls) for _ in range(min(max(int(budget / once), 3), 9)))
+
+
+def compiled(function, *args):
+    """Returns the compiled function, and how long tracing and compiling took."""
+    began = time.perf_counter()
+    return jax.jit(function).lower(*args).compile(), time.perf_counter() - began
+
+
+def table(rows):
+    """Prints dicts as a Markdown table."""
+    columns = list(dict.fromkeys(key for row in rows for key in row))
+
+    def cell(value):
+        return f"{value:.0f}" if isinstance(value, float) and value >= 1000 else f"{value:.3g}" if isinstance(value, float) else str(value)
+
+    lines = [columns, ["---"] * len(columns), *([cell(row.get(c, "")) for c in columns] for row in rows)]
+    print("\n".join(f"| {' | '.join(line)} |" for line in lines), flush=True)

@@ -1,0 +1,93 @@
+"""Second-order meta-steps in plain PyTorch, with geoopt's maps between layers for CAML.
+
+Its CAML has no generator, updater or attention, which flatters it.
+"""
+
+import torch
+import torch.nn.functional as F
+from geoopt.manifolds.stereographic import math as stereo
+
+
+def _norm(p, name, x):
+    return F.batch_norm(x, None, None, p[f"{name}.scale"], p[f"{name}.bias"], training=True)
+
+
+def _conv(p, name, x):
+    return _norm(p, name, F.conv2d(x, p[name], padding=p[name].shape[-1] // 2))
+
+
+def _dense_layer(p, i, x):
+    return F.linear(x, p[f"{i}"], p[f"{i}.bias"]).relu()
+
+
+def _conv_block(p, i, x):
+    return F.max_pool2d(_conv(p, f"{i}.0", x).relu(), 2)
+
+
+def _residual_block(p, i, x):
+    y = F.leaky_relu(_conv(p, f"{i}.1", F.leaky_relu(_conv(p, f"{i}.0", x), 0.1)), 0.1)
+    return F.leaky_relu(F.max_pool2d(_conv(p, f"{i}.2", y) + _conv(p, f"{i}.3", x), 2), 0.1)
+
+
+def rebase(p, i, x):
+    rows, k = x.movedim(1, -1), p[f"{i}.k"]
+    point = stereo.expmap(p[f"{i}.v"], rows.unflatten(-1, (len(k), -1)) / 4, k=k)
+    return stereo.logmap(p[f"{i}.u"], point, k=k).flatten(-2).movedim(-1, 1)
+
+
+def geometry(i, factors, width):
+    u, v = torch.randn(2, factors, width // factors) * 0.05
+    return {f"{i}.u": u, f"{i}.v": v, f"{i}.k": torch.linspace(-0.5, 0.5, factors)[:, None]}
+
+
+def _parameters(network, widths, inputs, factors):
+    p = {}
+    for i, (before, width) in enumerate(zip([inputs, *widths], widths, strict=False)):
+        if network == "mlp":
+            p |= {f"{i}": torch.randn(width, before) * 0.05, f"{i}.bias": torch.zeros(width)}
+        shapes = {"conv4": [(before, 3)], "resnet12": [(before, 3), (width, 3), (width, 3), (before, 1)]}
+        for j, (fan_in, size) in enumerate(shapes.get(network, [])):
+            p[f"{i}.{j}"] = torch.randn(width, fan_in, size, size) * 0.05
+            p |= {f"{i}.{j}.scale": torch.ones(width), f"{i}.{j}.bias": torch.zeros(width)}
+        p |= geometry(i, factors, width) if factors else {}
+    return p
+
+
+def meta_step(settings, shape, device="cpu"):
+    """Returns a function that takes one step like that of our learner with these settings."""
+    network, curved = getattr(settings, "backbone", "mlp"), settings.method == "caml"
+    if network == "mlp":
+        layer, widths, outputs, ways = _dense_layer, [settings.width] * settings.depth, shape[1], 1
+    else:
+        layer = _conv_block if network == "conv4" else _residual_block
+        widths = [settings.width * n // 2 for n in ((2,) * 4 if network == "conv4" else (2, 5, 10, 20))]
+        outputs = ways = settings.ways
+    params = _parameters(network, widths, shape[0 if network == "mlp" else 2], settings.factors * curved)
+    params["head"] = 0.05 * torch.randn(outputs, widths[-1] * ((shape[0] // 16) ** 2 if network == "conv4" else 1))
+    params = {name: p.to(device).clone().requires_grad_() for name, p in params.items()}
+    optimizer = torch.optim.Adam(params.values())
+
+    def batch(n):
+        if network == "mlp":
+            return torch.randn(n, shape[0], device=device), torch.randn(n, outputs, device=device)
+        return torch.randn(n, shape[2], *shape[:2], device=device), torch.arange(n, device=device) % ways
+
+    def loss(p, x, y):
+        for i in range(len(widths)):
+            x = rebase(p, i, layer(p, i, x)) if curved else layer(p, i, x)
+        x = x.mean((2, 3)) if network == "resnet12" else x.flatten(1)
+        return (F.mse_loss if network == "mlp" else F.cross_entropy)(F.linear(x, p["head"]), y)
+
+    tasks = [(batch(ways * settings.shots), batch(ways * settings.queries)) for _ in range(settings.meta_batch)]
+
+    def step():
+        optimizer.zero_grad()
+        for support, query in tasks:
+            p = params
+            for _ in range(settings.inner_steps):
+                grads = torch.autograd.grad(loss(p, *support), list(p.values()), create_graph=True)
+                p = {name: p[name] - 0.01 * grad for name, grad in zip(p, grads, strict=True)}
+            loss(p, *query).backward()
+        optimizer.step()
+
+    return step

@@ -1,0 +1,83 @@
+"""Geometry-adaptive preconditioning (GAP): learned scales for a gradient's singular values.
+
+Kernels are `[..., out]`, as in Flax, and unfold to the matrix `G` of shape `[out, rest]`.
+"""
+
+import math
+from collections.abc import Callable
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+
+from camml_jax.meta.rules import Rule, only, stateless
+from camml_jax.meta.trees import PyTree, Where
+
+GAP_SCALES = "gap_scales"  # names these parameters, to give them their own outer rate
+_UNIT = math.log(math.expm1(2)) / 2
+_SEPARATION = 1e-3  # of the largest singular value
+
+
+def gap(where: Where = "kernel$", *, through_basis: bool = False) -> Rule:
+    """Maps `G` to `G + U(M - I)UᵀG`, for its left singular vectors `U` and learned `M > 0`.
+
+    `U` is a constant for the meta-gradient, as in the released code, unless `through_basis`.
+    """
+
+    def precondition(matrix: Array, scales: Array) -> Array:
+        tall = matrix.shape[0] > matrix.shape[1]
+        wide = matrix.T if tall else matrix
+        # Dividing by a constant keeps the Gram matrix in range, and leaves its vectors alone.
+        unit = wide / lax.stop_gradient(jnp.abs(wide).max() + jnp.finfo(wide.dtype).tiny)
+        unit = unit if through_basis else lax.stop_gradient(unit)
+        _, basis = _eigenvectors(jnp.matmul(unit, unit.T, precision=lax.Precision.HIGHEST))
+        if tall and through_basis:  # the same function, as G V = U Σ
+            return matrix + matrix @ ((basis * (scales - 1)) @ basis.T)
+        if tall:
+            basis = jnp.linalg.qr(unit.T @ basis)[0]
+        return matrix + ((basis * (scales - 1)) @ basis.T) @ matrix
+
+    return _scaling_rule(where, precondition)
+
+
+def approximate_gap(where: Where = "kernel$") -> Rule:
+    """Scales the rows of `G`, or its columns if it is tall, with no decomposition."""
+
+    def precondition(matrix: Array, scales: Array) -> Array:
+        return matrix * (scales if matrix.shape[0] > matrix.shape[1] else scales[:, None])
+
+    return _scaling_rule(where, precondition)
+
+
+def _scaling_rule(where: Where, precondition: Callable[[Array, Array], Array]) -> Rule:
+    def init(key: Array, kernels: dict[str, Array]) -> PyTree:
+        if vectors := [path for path, kernel in kernels.items() if kernel.ndim < 2]:
+            raise ValueError(f"GAP preconditions matrices and kernels, not {vectors}")
+        ranks = {path: min(k.shape[-1], k.size // k.shape[-1]) for path, k in kernels.items()}
+        return {GAP_SCALES: {path: jnp.zeros(rank) for path, rank in ranks.items()}}
+
+    def apply(grad: Array, raw: Array) -> Array:
+        scales = jax.nn.softplus(2 * (raw + _UNIT)) / 2
+        return precondition(grad.reshape(-1, grad.shape[-1]).T, scales).T.reshape(grad.shape)
+
+    return only(where, stateless(lambda own, grads: jax.tree.map(apply, grads, own[GAP_SCALES]), init))
+
+
+@jax.custom_jvp
+def _eigenvectors(gram: Array) -> tuple[Array, Array]:
+    """Eigenvalues and eigenvectors, largest first, with a derivative that is always finite."""
+    values, vectors = jnp.linalg.eigh(gram)
+    return values[::-1], vectors[:, ::-1]
+
+
+@_eigenvectors.defjvp
+def _eigenvectors_jvp(primals: tuple[Array], tangents: tuple[Array]) -> tuple:
+    values, vectors = _eigenvectors(primals[0])
+    singular = jnp.sqrt(jnp.maximum(lax.stop_gradient(values), 0))
+    resolution = _SEPARATION * jnp.maximum(singular[0], 1)
+    closest = resolution * jnp.maximum(singular + singular[:, None], resolution)
+    # Exactly 1 / gaps for separated singular values, and fading to 0 as they meet.
+    gaps = values - values[:, None]
+    coupling = gaps / jnp.maximum(gaps * gaps, closest * closest)
+    rotated = vectors.T @ tangents[0] @ vectors
+    return (values, vectors), (jnp.diag(rotated), vectors @ (coupling * rotated))

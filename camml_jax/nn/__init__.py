@@ -1,0 +1,9 @@
+"""Flax linen layers and networks on products of constant-curvature spaces."""
+
+from camml_jax.nn.backbones import MLP, Conv4, Features, ResNet12
+from camml_jax.nn.curved import CURVATURE_BOUND, Curvature, Manifold, Rebase, TangentPoint, bounded
+from camml_jax.nn.heads import AttentionHead, PrototypeHead
+from camml_jax.nn.layers import HyperplaneClassifier, ManifoldConv, ManifoldDense, ManifoldEmbed
+from camml_jax.nn.models import Classifier, Regressor
+
+__all__ = ['AttentionHead', 'CURVATURE_BOUND', 'Classifier', 'Conv4', 'Curvature', 'Features', 'HyperplaneClassifier', 'MLP', 'Manifold', 'ManifoldConv', 'ManifoldDense', 'ManifoldEmbed', 'PrototypeHead', 'Rebase', 'Regressor', 'ResNet12', 'TangentPoint', 'bounded']

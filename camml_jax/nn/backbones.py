@@ -1,0 +1,94 @@
+"""Feature extractors, each flat or on a product manifold.
+
+Features stay in tangent space from layer to layer. A curved backbone has the flat one's `params`,
+and a `geometry` collection beside them.
+"""
+
+import itertools
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, NamedTuple
+
+import flax.linen as nn
+from jax import Array
+
+from camml_jax.nn.curved import Curvature, Manifold, Rebase
+from camml_jax.nn.flat import ConvNorm, max_pool
+
+
+class Features(NamedTuple):
+    values: Array  # tangent vectors at the last tangent point
+    conformal: Array | None  # the conformal factor there, for each factor; None if flat
+
+
+def _rebasers(manifold: Manifold | None) -> Iterator[Callable]:
+    """Yields what follows each layer in turn."""
+    for layer in itertools.count():
+        if manifold is None:
+            yield lambda features: (features, None)
+            continue
+        if layer == 0 or not manifold.shared:
+            curvature = Curvature(manifold, name=f"manifold_{layer}")
+        yield Rebase(curvature, name=f"rebase_{layer}")
+
+
+class MLP(nn.Module):
+    """Dense layers on `[..., inputs]` (equations 13 to 16)."""
+
+    widths: Sequence[int]
+    manifold: Manifold | None = None
+    activation: Callable[[Array], Array] = nn.relu
+    dtype: Any = None
+
+    @nn.compact
+    def __call__(self, x: Array) -> Features:
+        exact, conformal = x.dtype, None
+        for layer, (width, rebase) in enumerate(zip(self.widths, _rebasers(self.manifold), strict=False)):
+            x = nn.Dense(width, dtype=self.dtype, name=f"dense_{layer}")(x)
+            x, conformal = rebase(self.activation(x).astype(exact) if self.dtype else self.activation(x))
+        return Features(x, conformal)
+
+
+class Conv4(nn.Module):
+    """Four blocks of convolution, normalisation, ReLU and pooling (equations 17 to 20).
+
+    `weights` says which images give the normalisation its statistics: see `ConvNorm`.
+    """
+
+    width: int = 64
+    manifold: Manifold | None = None
+    dtype: Any = None
+
+    @nn.compact
+    def __call__(self, x: Array, weights: Array | None = None) -> Features:
+        for layer, rebase in zip(range(4), _rebasers(self.manifold), strict=False):
+            block = ConvNorm(self.width, pool=True, dtype=self.dtype, name=f"conv_{layer}")
+            x, conformal = rebase(nn.relu(block(x, weights)))
+        return Features(x, conformal)
+
+
+class ResidualBlock(nn.Module):
+    width: int
+    dtype: Any = None
+
+    @nn.compact
+    def __call__(self, x: Array, weights: Array | None) -> Array:
+        shortcut = ConvNorm(self.width, size=1, dtype=self.dtype, name="shortcut")(x, weights)
+        for layer in range(3):
+            x = ConvNorm(self.width, dtype=self.dtype, name=f"conv_{layer}")(x, weights)
+            x = nn.leaky_relu(x, 0.1) if layer < 2 else x
+        return nn.leaky_relu(max_pool(x + shortcut), 0.1)
+
+
+class ResNet12(nn.Module):
+    """Four residual blocks, of 1, 2.5, 5 and 10 times `width` channels, and a global average."""
+
+    width: int = 64
+    manifold: Manifold | None = None
+    dtype: Any = None
+
+    @nn.compact
+    def __call__(self, x: Array, weights: Array | None = None) -> Features:
+        widths = [self.width * halves // 2 for halves in (2, 5, 10, 20)]
+        for layer, (width, rebase) in enumerate(zip(widths, _rebasers(self.manifold), strict=False)):
+            x, conformal = rebase(ResidualBlock(width, self.dtype, name=f"block_{layer}")(x, weights))
+        return Features(x.mean((1, 2), keepdims=True), conformal)

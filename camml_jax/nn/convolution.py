@@ -1,0 +1,117 @@
+"""Same-size convolution whose derivatives are fast on every platform.
+
+A convolution and its kernel gradient are bilinear, and each one's transposes are made of the two
+again. As primitives they stay recognisable to any order, so the form that suits a platform is
+chosen here, once. XLA's own kernel gradient and per-task kernels are ten times slower on a CPU.
+"""
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+from jax.extend import core
+from jax.interpreters import ad, batching, mlir
+
+_PIXELS_IN_CACHE = 2048
+
+
+def convolve(images: Array, kernel: Array) -> Array:
+    """Convolves `[n, h, w, in]` with an odd square `[size, size, in, out]`, padding with zeros."""
+    if images.ndim != 4 or kernel.ndim != 4 or images.shape[-1] != kernel.shape[2]:
+        raise ValueError(f"cannot convolve images {images.shape} with a kernel {kernel.shape}")
+    return _convolve(images[None], kernel.astype(images.dtype)[None], size=len(kernel))[0]
+
+
+def _convolution(images: Array, kernel: Array, size: int) -> Array:
+    layout = ("NHWC", "HWIO", "NHWC")
+    return lax.conv_general_dilated(images, kernel, (1, 1), "SAME", dimension_numbers=layout)
+
+
+def _kernel_gradient(images: Array, errors: Array, size: int) -> Array:
+    kernel = jax.ShapeDtypeStruct((size, size, images.shape[-1], errors.shape[-1]), images.dtype)
+    return jax.linear_transpose(lambda k: _convolution(images, k, size), kernel)(errors)[0]
+
+
+def _kernel_gradient_by_product(images: Array, errors: Array, size: int) -> Array:
+    """One matrix product for each few images, so that their patches stay in cache."""
+    count, height, width, channels = images.shape
+    fitting = max(_PIXELS_IN_CACHE // (height * width), 1)
+    block = max(n for n in range(1, fitting + 1) if count % n == 0)
+    margin = [(0, 0), *[(size // 2, size // 2)] * 2, (0, 0)]
+
+    def add_block(total: Array, pair: tuple[Array, Array]) -> tuple[Array, None]:
+        padded = jnp.pad(pair[0], margin)
+        shifts = [padded[:, i : i + height, j : j + width] for i in range(size) for j in range(size)]
+        return total + jnp.einsum("nhwi,nhwo->io", jnp.concatenate(shifts, -1), pair[1]), None
+
+    zeros = jnp.zeros((size * size * channels, errors.shape[-1]), jnp.promote_types(images.dtype, "float32"))
+    blocks = [a.reshape(-1, block, *a.shape[1:]) for a in (images, errors)]
+    total, _ = lax.scan(add_block, zeros, tuple(blocks))
+    return total.reshape(size, size, channels, -1).astype(images.dtype)
+
+
+def _each_task(function: Callable) -> Callable:
+    return lambda a, b, size: jnp.stack([function(*pair, size) for pair in zip(a, b, strict=True)])
+
+
+def _all_tasks(function: Callable) -> Callable:
+    return lambda a, b, size: jax.vmap(functools.partial(function, size=size))(a, b)
+
+
+def _bilinear(name: str, function: Callable, on_cpu: Callable, *transposes: Callable) -> Callable:
+    """Makes a primitive of two arrays that each have a leading axis of tasks."""
+    primitive = core.Primitive(name)
+
+    def abstract_eval(a: Any, b: Any, size: int) -> Any:
+        shapes = (jax.ShapeDtypeStruct(x.shape[1:], x.dtype) for x in (a, b))
+        result = jax.eval_shape(functools.partial(function, size=size), *shapes)
+        return a.update(shape=a.shape[:1] + result.shape, weak_type=False)
+
+    def transpose(cotangent: Array, a: Any, b: Any, size: int) -> list:
+        cotangent = ad.instantiate_zeros(cotangent)
+        if ad.is_undefined_primal(a):
+            return [transposes[0](cotangent, b, size), None]
+        return [None, transposes[1](cotangent, a, size)]
+
+    def batch(args: Sequence[Array], axes: Sequence, size: int) -> tuple[Array, int]:
+        count = next(x.shape[i] for x, i in zip(args, axes, strict=True) if i is not None)
+        stacked = (batching.bdim_at_front(x, i, count) for x, i in zip(args, axes, strict=True))
+        result = primitive.bind(*(lax.collapse(x, 0, 2) for x in stacked), size=size)
+        return result.reshape(count, -1, *result.shape[1:]), 0
+
+    primitive.def_impl(_each_task(function))
+    primitive.def_abstract_eval(abstract_eval)
+    ad.defjvp(
+        primitive,
+        lambda t, a, b, size: primitive.bind(t, b, size=size),
+        lambda t, a, b, size: primitive.bind(a, t, size=size),
+    )
+    ad.primitive_transposes[primitive] = transpose
+    batching.primitive_batchers[primitive] = batch
+    import os
+    for platform, form in (None, (_each_task if os.environ.get("EACH") else _all_tasks)(function)), ("cpu", _each_task(on_cpu)):
+        mlir.register_lowering(primitive, mlir.lower_fun(form, multiple_results=False), platform)
+    return primitive.bind
+
+
+def _backwards(errors: Array, kernel: Array, size: int) -> Array:
+    return _convolve(errors, jnp.flip(kernel, (1, 2)).swapaxes(3, 4), size=size)
+
+
+_convolve: Callable = _bilinear(
+    "convolve",
+    _convolution,
+    _convolution,
+    _backwards,
+    lambda errors, images, size: _correlate(images, errors, size=size),
+)
+_correlate: Callable = _bilinear(
+    "correlate",
+    _kernel_gradient,
+    _kernel_gradient_by_product,
+    lambda kernel, errors, size: _backwards(errors, kernel, size),
+    lambda kernel, images, size: _convolve(images, kernel, size=size),
+)

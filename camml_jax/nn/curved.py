@@ -1,0 +1,123 @@
+"""Learned curvatures and tangent points, and the step from one tangent space to the next."""
+
+import dataclasses
+import math
+
+import flax.linen as nn
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+
+from camml_jax import geometry
+from camml_kernels import Implementation
+
+GEOMETRY = "geometry"  # the collection that a curved model has and a flat one lacks
+DIAGNOSTICS = "diagnostics"
+CURVATURE_BOUND = 2.0
+_POINT_RADIUS = 0.9 / math.sqrt(CURVATURE_BOUND)
+
+
+@dataclasses.dataclass(frozen=True)
+class Manifold:
+    """How a network's features are curved: as a product of equal factors in each layer."""
+
+    factors: int
+    scale: float = 0.5  # features enter each factor multiplied by scale / √dim
+    spread: float = 0.2  # the tangent points' initial distance from the origin
+    fixed: float | None = None  # hold every curvature here; 0 is the zero-curvature control
+    shared: bool = False  # one set of curvatures for all layers
+    literal: bool = False  # project by the paper's equation 8, which jumps at k = 0
+    implementation: Implementation = "auto"
+
+    def split(self, features: Array) -> Array:
+        """Views `[..., width]` as `[..., factors, dim]`."""
+        width = features.shape[-1]
+        if width % self.factors:
+            raise ValueError(f"a width of {width} cannot be split into {self.factors} equal factors")
+        return features.reshape(*features.shape[:-1], self.factors, width // self.factors)
+
+    def unit(self, dim: int) -> float:
+        """The length on the manifold of a feature of length 1."""
+        return self.scale / math.sqrt(dim)
+
+
+def bounded(raw: Array) -> Array:
+    """The curvature that a stored `curvature` variable stands for."""
+    return CURVATURE_BOUND * jnp.tanh(raw / CURVATURE_BOUND)
+
+
+def join(factors: Array) -> Array:
+    """Undoes `Manifold.split`."""
+    return lax.collapse(factors, factors.ndim - 2)
+
+
+class Curvature(nn.Module):
+    """One curvature for each factor. Layers that are given the same instance share them."""
+
+    manifold: Manifold
+
+    @nn.compact
+    def __call__(self) -> Array:
+        factors, fixed = self.manifold.factors, self.manifold.fixed
+        if fixed is not None:
+            return jnp.full(factors, fixed)
+        start = jnp.linspace(-0.5, 0.5, factors)
+        return bounded(self.variable(GEOMETRY, "curvature", lambda: start).value)
+
+
+class TangentPoint(nn.Module):
+    """A learned point `[factors, dim]` that lies inside the ball at every reachable curvature."""
+
+    manifold: Manifold
+
+    @nn.compact
+    def __call__(self, dim: int) -> Array:
+        manifold = self.manifold
+        reach = max(-(manifold.fixed or 0) / CURVATURE_BOUND, 1)
+
+        def start() -> Array:
+            # Points start apart, because curvature has no effect where they coincide.
+            noise = jax.random.normal(self.make_rng("params"), (manifold.factors, dim))
+            return noise * (manifold.spread / manifold.scale)
+
+        # It is stored in the features' units, so that it adapts at the rate of a bias.
+        point = self.variable(GEOMETRY, "point", start).value * manifold.unit(dim)
+        squared = jnp.sum(point * point, axis=-1, keepdims=True)
+        return point * lax.rsqrt(1 + squared * (reach / _POINT_RADIUS**2))
+
+
+def project(point: Array, features: Array, k: Array, manifold: Manifold) -> Array:
+    """Equation 15, which by default leaves features alone: they already lie in the tangent space."""
+    if not manifold.literal:
+        return features
+    spherical = features - jnp.sum(features * point, axis=-1, keepdims=True) * point
+    return jnp.where(k[:, None] > 0, spherical, geometry.egrad2rgrad(point, features, k))
+
+
+class Rebase(nn.Module):
+    """One layer's `Exp_v` and the next one's `Log_u`, in a single pass over `[..., width]`.
+
+    At zero curvature it adds a bias. Returns the features and the conformal factor at `u`.
+    """
+
+    curvature: Curvature
+
+    @nn.compact
+    def __call__(self, features: Array) -> tuple[Array, Array]:
+        manifold, k = self.curvature.manifold, self.curvature()
+        z = manifold.split(features)
+        dim = z.shape[-1]
+        unit = manifold.unit(dim)
+        v, u = (TangentPoint(manifold, name=name)(dim) for name in ("source", "target"))
+        z = project(v, z, k, manifold)
+        if self.is_mutable_collection(DIAGNOSTICS) and not self.is_initializing():
+            wrapped = k * geometry.inner(v, z * unit, z * unit, k) > math.pi**2
+            self.sow(DIAGNOSTICS, "past_antipode", wrapped.mean())
+        if manifold.fixed == 0:
+            moved = z + (v - u) / unit
+        else:
+            # Rescaling the space instead of the features saves two passes over them.
+            moved = geometry.rebase(
+                v / unit, u / unit, z, k * unit**2, implementation=manifold.implementation
+            )
+        return join(moved), 2 / (1 + k * jnp.sum(u * u, axis=-1))

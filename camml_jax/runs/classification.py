@@ -1,0 +1,131 @@
+"""The learner for few-shot classification, and the supervised pre-training of its backbone."""
+
+import dataclasses
+from typing import Any
+
+import flax.linen
+import jax
+import jax.numpy as jnp
+import optax
+from jax import Array
+
+from camml_jax import meta, nn
+from camml_jax.runs import methods
+from camml_jax.runs.settings import ClassificationSettings, Settings
+from camml_jax.tasks import Examples
+
+
+def balanced_scores(logits: Array, labels: Array) -> tuple[Array, dict[str, Array]]:
+    """Cross-entropy and accuracy in which every class counts equally, and padding not at all."""
+    weights = (labels / jnp.maximum(labels.sum(0), 1)).sum(1)
+    weights /= weights.sum()
+    correct = logits.argmax(-1) == labels.argmax(-1)
+    loss = weights @ optax.softmax_cross_entropy(logits, labels)
+    return loss, {"accuracy": weights @ correct.astype(loss.dtype), "weights": weights}
+
+
+def head(settings: Settings, **options: Any) -> flax.linen.Module:
+    if "prototypes" in settings.parts:
+        return nn.PrototypeHead(methods.manifold(settings))
+    return nn.AttentionHead(methods.manifold(settings), **options)
+
+
+def recipe(
+    settings: Settings, model: nn.Classifier, example: Examples, mode: str | None = None, **fields: Any
+) -> methods.Recipe:
+    """`mode` says how the model normalises: `inductive`, `transductive`, or not at all."""
+
+    def objective(params: Any, data: Examples) -> tuple[Array, dict]:
+        present = [data.targets.sum(-1)] if mode else []
+        logits, features = model.apply(params, data.inputs, *present)
+        loss, aux = balanced_scores(logits, data.targets)
+        pooled = features.values.reshape(len(logits), -1, features.values.shape[-1]).mean(1)
+        return loss, aux | {"features": pooled, "head_inputs": (features, data.targets)}
+
+    def query_logits(params: Any, support: Examples, inputs: Any) -> tuple[Array, dict]:
+        if mode != "inductive":
+            (logits, _), aux = methods.apply(model, params, inputs)
+            return logits, aux
+        together, present = jnp.concatenate([support.inputs, inputs]), support.targets.sum(-1)
+        (logits, _), aux = methods.apply(model, params, together, present)
+        return logits[len(present) :], aux
+
+    def query_objective(params: Any, task: meta.Task) -> tuple[Array, dict]:
+        logits, aux = query_logits(params, task.support, task.query.inputs)
+        loss, scores = balanced_scores(logits, task.query.targets)
+        return loss, aux | scores
+
+    def start_head(_: Any, params: Any, aux: Any) -> Any:
+        started = model.apply(params, *aux["head_inputs"], method=model.start_head)
+        return params | {"params": params["params"] | {"head": started}}
+
+    if "prototypes" in settings.parts:
+        fields["inner_steps"] = 0
+    learner = methods.supervised(
+        settings, objective, [meta.Initialiser(start_head)], query_objective=query_objective, **fields
+    )
+    return methods.Recipe(
+        model,
+        learner,
+        lambda key: learner.init(key, model.init(key, example.inputs), example),
+        lambda *args: jax.nn.softmax(query_logits(*args)[0]),
+    )
+
+
+def _backbone(settings: ClassificationSettings, manifold: nn.Manifold | None) -> flax.linen.Module:
+    backbone = {"conv4": nn.Conv4, "resnet12": nn.ResNet12}[settings.backbone]
+    return backbone(settings.width, manifold, methods.layer_dtype(settings))
+
+
+def build(settings: ClassificationSettings, shape: tuple[int, ...]) -> methods.Recipe:
+    """`shape` is one image's."""
+    if min(shape[:2]) < 16:
+        raise ValueError(f"four poolings need images of at least 16x16, not {shape[0]}x{shape[1]}")
+    # The prototype baseline is a flat network whose output lies on the manifold.
+    manifold = None if "prototypes" in settings.parts else methods.manifold(settings)
+    options = {"start_from": settings.head, "ways": settings.ways, "attention": settings.attention}
+    model = nn.Classifier(_backbone(settings, manifold), head(settings, **options))
+    example = Examples(jnp.zeros((settings.ways, *shape)), jnp.eye(settings.ways))
+    # A CPU is fastest with one task in its cache, and ResNet-12 fills a GPU with one.
+    alone = jax.default_backend() == "cpu" or settings.backbone == "resnet12"
+    mode = "transductive" if settings.transductive else "inductive"
+    return recipe(settings, model, example, mode, chunk=settings.chunk or (1 if alone else None))
+
+
+def pretraining(settings: ClassificationSettings, shape: tuple[int, ...], classes: int) -> methods.Recipe:
+    """Trains a flat backbone under a linear layer on batches, and validates it by prototypes."""
+    few_shot = build(settings, shape)
+    linear = flax.linen.Dense(classes)
+
+    class Pretrainer(meta.Learner):
+        def meta_loss(self, params: meta.MetaParams, task: meta.Task, update: Any = 0) -> Array:
+            values = few_shot.model.apply(params.model, task.query.inputs)[1].values
+            logits = linear.apply(params.model["linear"], values.reshape(len(values), -1))
+            labels = optax.smooth_labels(jax.nn.one_hot(task.query.targets, classes), 0.1)
+            return optax.softmax_cross_entropy(logits, labels).mean()
+
+    learner = Pretrainer(**vars(few_shot.learner))
+
+    def init(key: Array) -> meta.State:
+        example = Examples(jnp.zeros((2, *shape)), jnp.eye(2))
+        (_, features), params = few_shot.model.init_with_output(key, example.inputs)
+        top = linear.init(key, features.values.reshape(2, -1))
+        return learner.init(key, dict(params) | {"linear": top}, example)
+
+    return methods.Recipe(few_shot.model, learner, init)
+
+
+def pretraining_settings(settings: ClassificationSettings) -> ClassificationSettings:
+    """Keeps only what the flat backbone depends on, so that every method can share the result."""
+    kept = "data split_seed image_size flip crop backbone width seed ways queries bfloat16".split()
+    return dataclasses.replace(
+        ClassificationSettings(**{name: getattr(settings, name) for name in kept}),
+        method="prototypes",
+        steps=settings.pretrain_steps,
+        meta_batch=jax.device_count(),
+        eval_inner_steps=0,
+        eval_every=max(settings.pretrain_steps // 5, 1),
+        outer_rate=3e-3,
+        weight_decay=0.1,
+        transductive=True,
+    )

@@ -1,0 +1,74 @@
+"""Chooses the members of an N-way, K-shot episode from labelled items of any kind."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from flax import struct
+from jax import Array, lax
+
+from camml_jax.meta import Task
+from camml_jax.tasks.episodes import Examples, static
+
+
+def distinct(key: Array, count: int, available: Array | int) -> Array:
+    """Draws `count` different integers below `available`, at a cost that does not depend on it."""
+
+    def add(i: int, chosen: Array) -> Array:  # Floyd's algorithm
+        last = available - count + i
+        return chosen.at[i].set(jnp.where((chosen == picks[i]).any(), last, picks[i]))
+
+    pick_key, order_key = jax.random.split(key)
+    picks = jax.random.randint(pick_key, (count,), 0, available - count + 1 + jnp.arange(count))
+    return jax.random.permutation(order_key, lax.fori_loop(0, count, add, jnp.full_like(picks, -1)))
+
+
+class ClassSampler(struct.PyTreeNode):
+    """Support and query come from one draw without replacement, so they never overlap."""
+
+    members: Array  # item numbers, grouped by class
+    starts: Array
+    counts: Array
+    ways: int = static()
+    shots: int = static()
+    queries: int = static()
+    variants: int = static(default=1)  # each class stands for this many, such as its rotations
+
+    @classmethod
+    def create(
+        cls, labels: np.ndarray, names: Sequence[str], split: str, **episode: int
+    ) -> "ClassSampler":
+        """`labels` index `names`. Items with a negative label are never drawn."""
+        members = np.argsort(labels, kind="stable")[np.count_nonzero(labels < 0) :]
+        counts = np.bincount(labels[members], minlength=len(names))
+        sampler = cls(*map(jnp.asarray, (members, np.cumsum(counts) - counts, counts)), **episode)
+        if sampler.ways > len(names) * sampler.variants:
+            raise ValueError(
+                f"{sampler.ways}-way episodes need {sampler.ways} classes, "
+                f"but the {split} split has {len(names)}"
+            )
+        if sampler.shots + sampler.queries > counts.min():
+            raise ValueError(
+                f"{sampler.shots} shots and {sampler.queries} queries need "
+                f"{sampler.shots + sampler.queries} examples a class, "
+                f"but {str(names[counts.argmin()])!r} in the {split} split has {counts.min()}"
+            )
+        return sampler
+
+    def choose(self, key: Array) -> tuple[Array, Array]:
+        """Returns item numbers and their variants, support first, each class in turn."""
+        class_key, item_key = jax.random.split(key)
+        chosen = distinct(class_key, self.ways, len(self.counts) * self.variants)
+        classes, each = chosen // self.variants, self.shots + self.queries
+        ranks = jax.vmap(distinct, (0, None, 0))(
+            jax.random.split(item_key, self.ways), each, self.counts[classes]
+        )
+        return self.members[self.starts[classes] + ranks.T].ravel(), jnp.tile(chosen % self.variants, each)
+
+    def task(self, inputs: Any) -> Task:
+        """Splits inputs, in the order of `choose`, into a labelled task."""
+        labels = jnp.tile(jnp.eye(self.ways), (self.shots + self.queries, 1))
+        examples, cut = Examples(inputs, labels), self.ways * self.shots
+        return Task(*(jax.tree.map(lambda x, p=part: x[p], examples) for part in (np.s_[:cut], np.s_[cut:])))

@@ -1,0 +1,135 @@
+"""Tasks made of images: few-shot classification, plain batches, and completing one picture."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from camml_jax.meta import Task
+from camml_jax.tasks.classes import ClassSampler, distinct
+from camml_jax.tasks.episodes import Episodes, Examples, static
+
+RESIDENT_BYTES = 2**31  # larger sets stay on disk, and are read ahead of the step
+_STAGED_IMAGES = 4096
+
+
+def to_float(images: Array) -> Array:
+    """Maps bytes to `[-1, 1]`."""
+    return images / 127.5 - 1
+
+
+class _OnDisk:
+    """Holds a memory map as a static field, which JAX needs to be hashable."""
+
+    def __init__(self, images: np.ndarray) -> None:
+        self.images = images
+
+
+class ImageSource(Episodes):
+    """Keeps `uint8` images on the device if they fit. Its plans are `(image numbers, rest)`."""
+
+    resident: Array | None
+    on_disk: _OnDisk | None = static()
+
+    @classmethod
+    def of(cls, images: np.ndarray, *args: Any, **fields: Any) -> Any:
+        if images.nbytes <= RESIDENT_BYTES:
+            return cls(jnp.asarray(images), None, *args, **fields)
+        return cls(None, _OnDisk(images), *args, **fields)
+
+    @property
+    def lookahead(self) -> int:
+        return max(_STAGED_IMAGES // jax.eval_shape(self.plan, jax.random.key(0))[0].size, 1)
+
+    def stage(self, keys: Array) -> Any:
+        numbers, rest = super().stage(keys)
+        return (self.on_disk.images[np.asarray(numbers)] if self.on_disk else numbers), rest
+
+    def fetch(self, staged: Array) -> Array:
+        return staged if self.resident is None else self.resident[staged]
+
+
+def _augmentations(key: Array, count: int, flip: bool, crop: bool) -> dict[str, Array]:
+    draws = jax.random.uniform(key, (3, count))
+    return ({"flip": draws[0] < 0.5} if flip else {}) | ({"shift": draws[1:].T} if crop else {})
+
+
+def _augmented(image: Array, how: dict[str, Array]) -> Array:
+    """Applies quarter turns, a mirror image, and a shift by up to an eighth of the side."""
+    if "turns" in how:
+        image = jax.lax.select_n(how["turns"], *(jnp.rot90(image, n) for n in range(4)))
+    if "flip" in how:
+        image = jnp.where(how["flip"], image[:, ::-1], image)
+    if "shift" in how:
+        margin = len(image) // 8
+        top, left = (how["shift"] * (2 * margin + 1)).astype(jnp.int32)
+        padded = jnp.pad(image, [(margin, margin), (margin, margin), (0, 0)], mode="edge")
+        image = jax.lax.dynamic_slice(padded, (top, left, jnp.int32(0)), image.shape)
+    return to_float(image)
+
+
+class ImageEpisodes(ImageSource):
+    """Few-shot classification. A sampler with four variants makes each rotation a class."""
+
+    sampler: ClassSampler
+    flip: bool = static(default=False)
+    crop: bool = static(default=False)
+
+    def plan(self, key: Array) -> Any:
+        choice_key, augment_key = jax.random.split(key)
+        numbers, turns = self.sampler.choose(choice_key)
+        how = _augmentations(augment_key, len(numbers), self.flip, self.crop)
+        return numbers, how | ({"turns": turns} if self.sampler.variants > 1 else {})
+
+    def draw(self, staged: Any) -> Task:
+        return self.sampler.task(jax.vmap(_augmented)(self.fetch(staged[0]), staged[1]))
+
+
+class ImageBatches(ImageSource):
+    """Batches for supervised pre-training, as tasks with no support set and integer labels."""
+
+    members: Array  # the images to draw from
+    labels: Array  # of the members
+    size: int = static()
+    flip: bool = static(default=False)
+    crop: bool = static(default=False)
+
+    def plan(self, key: Array) -> Any:
+        choice_key, augment_key = jax.random.split(key)
+        picks = jax.random.randint(choice_key, (self.size,), 0, len(self.members))
+        how = _augmentations(augment_key, self.size, self.flip, self.crop)
+        return self.members[picks], (how, self.labels[picks])
+
+    def draw(self, staged: Any) -> Task:
+        how, labels = staged[1]
+        return Task(None, Examples(jax.vmap(_augmented)(self.fetch(staged[0]), how), labels))
+
+
+class PixelEpisodes(ImageSource):
+    """Image completion: predict colours in `[0, 1]` from coordinates in `[0, 1)`.
+
+    The support is `shots` pixels, random or the first in reading order. The queries are a random
+    sample, or the whole picture (support included) if there are enough of them.
+    """
+
+    count: int = static()
+    side: int = static()
+    shots: int = static()
+    queries: int = static()
+    ordered: bool = static(default=False)
+
+    def plan(self, key: Array) -> Any:
+        image_key, support_key, query_key = jax.random.split(key, 3)
+        pixels = self.side**2
+        support = jnp.arange(self.shots) if self.ordered else distinct(support_key, self.shots, pixels)
+        query = jnp.arange(pixels) if self.queries >= pixels else distinct(query_key, self.queries, pixels)
+        return jax.random.randint(image_key, (), 0, self.count), (support, query)
+
+    def draw(self, staged: Any) -> Task:
+        colours = self.fetch(staged[0]).reshape(self.side**2, -1) / 255
+        return Task(*(
+            Examples(jnp.stack(jnp.divmod(pixels, self.side), -1) / self.side, colours[pixels])
+            for pixels in staged[1]
+        ))  # fmt: skip

@@ -1,0 +1,31 @@
+"""Few-shot regression of `A sin(ωx + b)`."""
+
+import math
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from camml_jax.meta import Task
+from camml_jax.tasks.episodes import Episodes, Examples, static
+
+_LOWEST, _HIGHEST = (0.1, 0.8, 0.0), (5.0, 1.2, math.pi)  # amplitude, frequency, phase
+
+
+class Sinusoids(Episodes):
+    """Inputs are uniform in `[-5, 5]`. With `grid`, the queries are evenly spaced instead."""
+
+    shots: int = static()
+    queries: int = static()
+    grid: bool = static(default=False)
+
+    def plan(self, key: Array) -> Task:
+        wave_key, support_key, query_key = jax.random.split(key, 3)
+        amplitude, frequency, phase = jax.random.uniform(
+            wave_key, (3,), minval=jnp.array(_LOWEST), maxval=jnp.array(_HIGHEST)
+        )
+        support = jax.random.uniform(support_key, (self.shots, 1), minval=-5, maxval=5)
+        query = jax.random.uniform(query_key, (self.queries, 1), minval=-5, maxval=5)
+        if self.grid:
+            query = jnp.linspace(-5, 5, self.queries)[:, None]
+        return Task(*(Examples(x, amplitude * jnp.sin(frequency * x + phase)) for x in (support, query)))

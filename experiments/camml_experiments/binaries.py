@@ -1,0 +1,41 @@
+"""The training binaries. Each parses its flags before it imports JAX."""
+
+import pkgutil
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from camml_experiments import cli, presets
+from camml_jax.runs.settings import KINDS
+
+# Kind of run: its presets, what builds its experiment, and what it does.
+_BINARIES = {
+    "sinusoid": (presets.SINUSOID, "regression:sinusoids", "few-shot regression of sine waves"),
+    "complete": (presets.COMPLETE, "regression:completion", "completing images from a few pixels"),
+    "classify": (presets.CLASSIFY, "classification:experiment", "few-shot image classification"),
+}
+
+
+def builder(kind: str) -> Callable[[cli.Request], Any]:
+    return pkgutil.resolve_name(f"camml_experiments.{_BINARIES[kind][1]}")
+
+
+def main(kind: str, *arguments: str) -> dict[str, Any]:
+    """Runs `camml-<kind>` with these command-line arguments, and returns its results."""
+    known, _, job = _BINARIES[kind]
+    usage = f"camml-{kind}: meta-trains, validates and tests on {job}.\nRerun a command to resume it."
+    request = cli.request(KINDS[kind], known, [kind, *arguments], usage)
+
+    from camml_experiments import driver, runtime
+
+    runtime.start()
+    return driver.run(request, builder(kind)(request))
+
+
+def _script(kind: str) -> Callable[[], None]:
+    def run(argv: Sequence[str]) -> None:
+        main(kind, *argv[1:])
+
+    return cli.binary(run)
+
+
+sinusoid, complete, classify = map(_script, _BINARIES)

@@ -1,0 +1,56 @@
+"""Named settings for each binary. A flag overrides its preset."""
+
+from typing import Any
+
+Presets = dict[str, dict[str, Any]]
+
+_GAP_PROTOCOL = {
+    "method": "gap", "meta_batch": 4, "inner_steps": 5, "eval_inner_steps": 10, "inner_rate": 0.01,
+    "inner_clip": 0.0, "cosine": False, "multi_step_loss": False,
+}  # fmt: skip
+_BEST = {}
+
+SINUSOID: Presets = {
+    f"{name}_{shots}shot": values | {"shots": shots}
+    for name, values in {
+        "caml_2x40": {},
+        "caml_3x80": {"width": 80, "depth": 3},
+        "gap": _GAP_PROTOCOL | {"steps": 70_000, "outer_rate": 1e-3, "eval_every": 5000},
+    }.items()
+    for shots in (5, 10, 20)
+} | {"best": _BEST}
+SINUSOID["gap_20shot"]["gap_rate"] = 1e-4
+
+COMPLETE: Presets = {
+    f"{order}_{shots}": {"data": "celeb_a", "shots": shots, "ordered": order == "ordered"}
+    for order in ("random", "ordered")
+    for shots in (10, 100)
+}
+
+_PAPERS = {"head": "per_class", "transductive": True, "inner_steps": 5, "eval_inner_steps": 10}
+_CAML = _PAPERS | {
+    "steps": 20_000, "meta_batch": 1, "multi_step_loss": True, "eval_tasks": 10_000,
+    "eval_every": 1000, "val_tasks": 500, "pretrain_steps": 18_000, "outer_rate": 1e-4,
+    "flip": True, "crop": True,
+}  # fmt: skip
+_GAP = _PAPERS | _GAP_PROTOCOL | {
+    "width": 128, "outer_rate": 1e-4, "flip": True, "eval_every": 2000, "val_tasks": 500,
+}  # fmt: skip
+
+CLASSIFY: Presets = {
+    f"caml_{data}_{backbone}_{shots}shot": _CAML
+    | {"data": data, "backbone": backbone, "shots": shots, "remat": backbone == "resnet12"}
+    for data in ("mini_imagenet", "tiered_imagenet", "cub", "cifar_fs")
+    for backbone in ("conv4", "resnet12")
+    for shots in (1, 5)
+} | {
+    f"gap_{data}_{shots}shot": _GAP
+    | {"data": data, "shots": shots, "steps": steps, "cosine": data == "tiered_imagenet"}
+    | ({"gap_rate": 3e-3} if shots == 1 else {"gap_rate": 1e-4, "meta_batch": 2})
+    for data, shots, steps in [
+        ("mini_imagenet", 1, 80_000),
+        ("mini_imagenet", 5, 80_000),
+        ("tiered_imagenet", 1, 130_000),
+        ("tiered_imagenet", 5, 200_000),
+    ]
+} | {"omniglot": {"data": "omniglot", "rotations": True, "crop": True, "steps": 4000}}
