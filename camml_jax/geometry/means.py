@@ -29,17 +29,23 @@ def _weighted_set(xs: ArrayLike, weights: ArrayLike | None, k: ArrayLike) -> tup
     return widen(args["xs"]), weights / jnp.where(total == 0, 1, total), args["k"], dtype
 
 
-def _midpoint(xs: Array, weights: Array, k: Array) -> Array:
+def _midpoint(
+    xs: Array,
+    weights: Array,
+    k: Array,
+    add_up: Callable[[Array], Array] = lambda terms: terms.sum(0),
+    hand_out: Callable[[Array], Array] = lambda totals: totals,
+) -> Array:
     # The mean on the hyperboloid or sphere, renormalised. Writing its squared length through
     # the points' spread avoids a cancellation near the ball's edge.
     pull = weights * lambda_x(xs, k)
-    total = pull.sum(0)
-    total = jnp.where(total == 0, 2, total)
-    centre = (pull[..., None] * xs).sum(0) / total[..., None]
-    spread = (pull * dot(xs - centre, xs - centre)).sum(0)
-    length = jnp.sqrt(positive(1 - k * total * spread))
+    total = jnp.where(add_up(pull) == 0, 2, add_up(pull))
+    centre = add_up(pull[..., None] * xs) / total[..., None]
+    offsets = xs - hand_out(centre)
+    length = jnp.sqrt(positive(1 - k * total * add_up(pull * dot(offsets, offsets))))
     inverse = 1 / at_least(total - 1 + length, eps(total))
-    return centre * (total * inverse * keep_inside(jnp.where(k < 0, 2 * length * inverse, 1)))[..., None]
+    shrink = keep_inside(jnp.where(k < 0, 2 * length * inverse, 1))
+    return centre * (total * inverse * shrink)[..., None]
 
 
 @jax.jit
@@ -50,6 +56,18 @@ def weighted_midpoint(xs: ArrayLike, weights: ArrayLike | None, k: ArrayLike) ->
     """
     xs, weights, k, dtype = _weighted_set(xs, weights, k)
     return _midpoint(xs, weights, k).astype(dtype)
+
+
+@functools.partial(jax.jit, static_argnames="segments")
+def segment_midpoint(
+    xs: ArrayLike, weights: ArrayLike | None, k: ArrayLike, *, ids: Array, segments: int
+) -> Array:
+    """Returns `[segments, ..., dim]`: the `weighted_midpoint` of the points with each of `ids[n]`."""
+    xs, weights, k, dtype = _weighted_set(xs, weights, k)
+    add_up = functools.partial(jax.ops.segment_sum, segment_ids=ids, num_segments=segments)
+    totals = add_up(weights)[ids]
+    weights /= jnp.where(totals == 0, 1, totals)
+    return _midpoint(xs, weights, k, add_up, lambda centres: centres[ids]).astype(dtype)
 
 
 @functools.partial(jax.jit, static_argnames="max_steps")

@@ -30,15 +30,16 @@ class InnerStep(NamedTuple):
 
     params: PyTree  # after the step
     state: PyTree  # the rule's, after the step
-    grads: PyTree
+    data: PyTree  # drawn after the step, for the next
+    grads: PyTree  # before the step
     loss: Array  # before the step
 
 
 class Trajectory(NamedTuple):
     start: PyTree  # the parameters after the initialisers
+    first_data: PyTree
     params: PyTree  # after the last step
     observed: PyTree  # stacked over the steps
-    data: PyTree  # if recorded: the initialisers' data, then each step's, stacked
 
 
 def fixed(data: PyTree) -> Source:
@@ -47,7 +48,7 @@ def fixed(data: PyTree) -> Source:
 
 
 def replay(recorded: PyTree) -> Source:
-    """A source that repeats a trajectory's `data`, whatever the parameters have become."""
+    """A source that repeats recorded data, whatever the parameters have become."""
     return lambda params, key, step: jax.tree.map(lambda x: x[step], recorded)
 
 
@@ -75,29 +76,35 @@ class InnerLoop:
         *,
         key: Array | None = None,
         observe: Callable[[InnerStep], PyTree] = lambda step: None,
-        record: bool = False,
     ) -> Trajectory:
-        """Adapts to one task. The initialisers draw step 0 of the source, and the rule 1 onward."""
+        """Adapts to one task. The initialisers and the first step share the source's step 0."""
 
         def draw(params: PyTree, step: Array) -> PyTree:
             step_key = None if key is None else jax.random.fold_in(key, step)
             return lax.stop_gradient(source(lax.stop_gradient(params), step_key, step))
 
-        def advance(carry: tuple, step: Array) -> tuple[tuple, tuple]:
-            params, state = carry
-            data = draw(params, step + 1)
+        def advance(carry: tuple, step: Array) -> tuple[tuple, PyTree]:
+            params, state, data = carry
             at = lax.stop_gradient(params) if self.first_order else params
             (loss, _), grads = jax.value_and_grad(self.objective, has_aux=True)(at, data)
             updates, state = self.rule.update(meta.rule, grads, state, params, step)
             params = optax.apply_updates(params, updates)
-            return (params, state), (observe(InnerStep(params, state, grads, loss)), data if record else None)
+            data = draw(params, step + 1)
+            return (params, state, data), observe(InnerStep(params, state, data, grads, loss))
 
         start, first = meta.model, draw(meta.model, jnp.array(0))
         for initialiser, learned in zip(self.initialisers, meta.initialisers, strict=True):
             start = initialiser.apply(learned, start, self.objective(start, first)[1])
         body = jax.checkpoint(advance, prevent_cse=False) if self.remat else advance
-        carry = start, self.rule.start(meta.rule, start)
-        (params, _), (observed, data) = lax.scan(body, carry, jnp.arange(steps))
-        if record:
-            data = jax.tree.map(lambda a, b: jnp.concatenate([a[None], b]), first, data)
-        return Trajectory(start, params, observed, data)
+        carry = start, self.rule.start(meta.rule, start), first
+        (params, _, _), observed = lax.scan(body, carry, jnp.arange(steps))
+        return Trajectory(start, first, params, observed)
+
+    def record(self, meta: MetaParams, source: Source, steps: int, key: Array) -> PyTree:
+        """Adapts, and returns the data of steps 0 to `steps`, stacked, for `replay`."""
+        path = self.run(meta, source, steps, key=key, observe=lambda step: step.data)
+        return prepend(path.first_data, path.observed)
+
+
+def prepend(first: PyTree, rest: PyTree) -> PyTree:
+    return jax.tree.map(lambda a, b: jnp.concatenate([a[None], b]), first, rest)

@@ -11,21 +11,14 @@ from jax import Array
 from jax.sharding import Mesh
 
 from camml_jax.meta import batches
-from camml_jax.meta.inner_loop import InnerLoop, MetaParams, fixed
+from camml_jax.meta.inner_loop import InnerLoop, MetaParams, fixed, prepend
+from camml_jax.meta.state import State
 from camml_jax.meta.trees import PyTree
 
 
 class Task(NamedTuple):
     support: PyTree
     query: PyTree
-
-
-class State(NamedTuple):
-    params: MetaParams
-    optimizer: optax.OptState
-    step: Array
-    skipped: Array  # updates dropped because they were not finite
-    streak: Array  # how many of the latest updates were dropped
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -54,8 +47,8 @@ class Learner(InnerLoop):
 
     def init(self, key: Array, params: PyTree, support: PyTree) -> State:
         """Starts from a model's parameters. Only the shapes of `support` matter."""
-        meta, zero = self.meta_params(key, params, support), jnp.zeros((), jnp.int32)
-        return State(meta, self.optimizer.init(meta), zero, zero, zero)
+        meta = self.meta_params(key, params, support)
+        return State.create(meta, self.optimizer.init(meta))
 
     def adapt(self, meta: MetaParams, support: PyTree, steps: int | None = None) -> PyTree:
         """Returns the model's parameters after adapting to one support set."""
@@ -77,8 +70,8 @@ class Learner(InnerLoop):
         early = jnp.maximum(1 - update / self.multi_step_loss, 0.03) / steps
         return early * losses[:-1].sum() + (1 - early * (steps - 1)) * losses[-1]
 
-    def meta_step(self, state: State, tasks: Task) -> tuple[State, Array]:
-        """Updates on a batch of tasks (equation 31). Returns the state and the mean loss.
+    def meta_step(self, state: State, tasks: Task) -> tuple[State, dict[str, Array]]:
+        """Updates on a batch of tasks (equation 31). Returns the state and the mean `loss`.
 
         An update that is not finite is skipped and counted.
         """
@@ -86,13 +79,7 @@ class Learner(InnerLoop):
             lambda meta, task: self.meta_loss(meta, task, state.step),
             state.params, Task(*tasks), self.chunk, self.mesh,
         )  # fmt: skip
-        updates, optimizer = self.optimizer.update(grads, state.optimizer, state.params)
-        # The squared norm also catches gradients that would overflow Adam's second moment.
-        good = jnp.isfinite(loss + optax.tree.norm(grads, squared=True))
-        updated = optax.apply_updates(state.params, updates), optimizer
-        kept = optax.tree.where(good, updated, (state.params, state.optimizer))
-        streak = jnp.where(good, 0, state.streak + 1)
-        return State(*kept, state.step + 1, state.skipped + ~good, streak), loss
+        return state.descend(self.optimizer, loss, grads), {"loss": loss}
 
     def evaluate(
         self, meta: MetaParams, tasks: Task, steps: int | None = None, *, every_step: bool = True
@@ -111,6 +98,6 @@ class Learner(InnerLoop):
                 return jax.tree.map(jnp.atleast_1d, scores(self.adapt(meta, task.support, steps), task))
             count = self.inner_steps if steps is None else steps
             path = self.run(meta, fixed(task.support), count, observe=lambda s: scores(s.params, task))
-            return jax.tree.map(jnp.append, scores(path.start, task), path.observed)
+            return prepend(scores(path.start, task), path.observed)
 
         return batches.map_tasks(curve, meta, Task(*tasks), self.chunk, self.mesh)

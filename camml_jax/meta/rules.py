@@ -87,6 +87,15 @@ def clip(max_norm: float) -> Rule:
     return stateless(transform)
 
 
+def scale_after(steps: int, factor: float) -> Rule:
+    """Scales the steps after the first few, such as those that meta-training never took."""
+
+    def update(learned: PyTree, grads: PyTree, state: PyTree, params: PyTree, step: Array) -> tuple:
+        return optax.tree.scale(jnp.where(step < steps, 1.0, factor), grads), state
+
+    return Rule(update)
+
+
 def from_optax(transformation: optax.GradientTransformation) -> Rule:
     return Rule(
         lambda learned, grads, state, params, step: transformation.update(grads, state, params),

@@ -2,8 +2,9 @@
 
 from camml_jax.nn.backbones import MLP, Conv4, Features, ResNet12
 from camml_jax.nn.curved import CURVATURE_BOUND, Curvature, Manifold, Rebase, TangentPoint, bounded
+from camml_jax.nn.graphs import GCN, ManifoldGraphConv, pool_graphs
 from camml_jax.nn.heads import AttentionHead, PrototypeHead
 from camml_jax.nn.layers import HyperplaneClassifier, ManifoldConv, ManifoldDense, ManifoldEmbed
 from camml_jax.nn.models import Classifier, Regressor
 
-__all__ = ['AttentionHead', 'CURVATURE_BOUND', 'Classifier', 'Conv4', 'Curvature', 'Features', 'HyperplaneClassifier', 'MLP', 'Manifold', 'ManifoldConv', 'ManifoldDense', 'ManifoldEmbed', 'PrototypeHead', 'Rebase', 'Regressor', 'ResNet12', 'TangentPoint', 'bounded']
+__all__ = ['AttentionHead', 'CURVATURE_BOUND', 'Classifier', 'Conv4', 'Curvature', 'Features', 'GCN', 'ManifoldGraphConv', 'pool_graphs', 'HyperplaneClassifier', 'MLP', 'Manifold', 'ManifoldConv', 'ManifoldDense', 'ManifoldEmbed', 'PrototypeHead', 'Rebase', 'Regressor', 'ResNet12', 'TangentPoint', 'bounded']

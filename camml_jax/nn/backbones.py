@@ -4,14 +4,14 @@ Features stay in tangent space from layer to layer. A curved backbone has the fl
 and a `geometry` collection beside them.
 """
 
-import itertools
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import flax.linen as nn
+import jax.numpy as jnp
 from jax import Array
 
-from camml_jax.nn.curved import Curvature, Manifold, Rebase
+from camml_jax.nn.curved import Manifold, Rebase, curvatures
 from camml_jax.nn.flat import ConvNorm, max_pool
 
 
@@ -22,13 +22,8 @@ class Features(NamedTuple):
 
 def _rebasers(manifold: Manifold | None) -> Iterator[Callable]:
     """Yields what follows each layer in turn."""
-    for layer in itertools.count():
-        if manifold is None:
-            yield lambda features: (features, None)
-            continue
-        if layer == 0 or not manifold.shared:
-            curvature = Curvature(manifold, name=f"manifold_{layer}")
-        yield Rebase(curvature, name=f"rebase_{layer}")
+    for layer, curvature in enumerate(curvatures(manifold)):
+        yield Rebase(curvature, name=f"rebase_{layer}") if curvature else lambda x: (x, None)
 
 
 class MLP(nn.Module):
@@ -41,10 +36,9 @@ class MLP(nn.Module):
 
     @nn.compact
     def __call__(self, x: Array) -> Features:
-        exact, conformal = x.dtype, None
         for layer, (width, rebase) in enumerate(zip(self.widths, _rebasers(self.manifold), strict=False)):
             x = nn.Dense(width, dtype=self.dtype, name=f"dense_{layer}")(x)
-            x, conformal = rebase(self.activation(x).astype(exact) if self.dtype else self.activation(x))
+            x, conformal = rebase(self.activation(x).astype(jnp.promote_types(x.dtype, "float32")))
         return Features(x, conformal)
 
 

@@ -36,21 +36,28 @@ def _kernel_gradient(images: Array, errors: Array, size: int) -> Array:
 
 
 def _kernel_gradient_by_product(images: Array, errors: Array, size: int) -> Array:
-    """One matrix product for each few images, so that their patches stay in cache."""
+    """One matrix product for each few images, so that their shifted copies stay in cache."""
     count, height, width, channels = images.shape
     fitting = max(_PIXELS_IN_CACHE // (height * width), 1)
     block = max(n for n in range(1, fitting + 1) if count % n == 0)
-    margin = [(0, 0), *[(size // 2, size // 2)] * 2, (0, 0)]
+    # Shifting the images across and the errors down makes 2·size copies instead of size².
+    # With few channels, as in a first layer, it is cheaper to leave the errors alone.
+    error_rows = size if channels >= 8 else 1
+    image_rows, half = size // error_rows, size // 2
 
     def add_block(total: Array, pair: tuple[Array, Array]) -> tuple[Array, None]:
-        padded = jnp.pad(pair[0], margin)
-        shifts = [padded[:, i : i + height, j : j + width] for i in range(size) for j in range(size)]
-        return total + jnp.einsum("nhwi,nhwo->io", jnp.concatenate(shifts, -1), pair[1]), None
+        x = jnp.pad(pair[0], [(0, 0), (image_rows // 2,) * 2, (half, half), (0, 0)])
+        e = jnp.pad(pair[1], [(0, 0), (error_rows // 2,) * 2, (0, 0), (0, 0)])
+        xs = [x[:, i : i + height, j : j + width] for i in range(image_rows) for j in range(size)]
+        es = [e[:, i : i + height] for i in reversed(range(error_rows))]
+        product = jnp.einsum("nhwi,nhwo->io", jnp.concatenate(xs, -1), jnp.concatenate(es, -1))
+        return total + product, None
 
-    zeros = jnp.zeros((size * size * channels, errors.shape[-1]), jnp.promote_types(images.dtype, "float32"))
-    blocks = [a.reshape(-1, block, *a.shape[1:]) for a in (images, errors)]
-    total, _ = lax.scan(add_block, zeros, tuple(blocks))
-    return total.reshape(size, size, channels, -1).astype(images.dtype)
+    shape = image_rows * size * channels, error_rows * errors.shape[-1]
+    blocks = tuple(a.reshape(-1, block, *a.shape[1:]) for a in (images, errors))
+    total, _ = lax.scan(add_block, jnp.zeros(shape, jnp.promote_types(images.dtype, "float32")), blocks)
+    by_row = total.reshape(len(total), error_rows, -1).swapaxes(0, 1)
+    return by_row.reshape(size, size, channels, -1).astype(images.dtype)
 
 
 def _each_task(function: Callable) -> Callable:

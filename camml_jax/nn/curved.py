@@ -1,7 +1,9 @@
 """Learned curvatures and tangent points, and the step from one tangent space to the next."""
 
 import dataclasses
+import itertools
 import math
+from collections.abc import Callable, Iterator
 
 import flax.linen as nn
 import jax
@@ -65,6 +67,15 @@ class Curvature(nn.Module):
         return bounded(self.variable(GEOMETRY, "curvature", lambda: start).value)
 
 
+def curvatures(manifold: Manifold | None) -> Iterator[Curvature | None]:
+    """Yields each layer's curvatures in turn, inside a compact module."""
+    curvature = None
+    for layer in itertools.count():
+        if manifold and not (manifold.shared and layer):
+            curvature = Curvature(manifold, name=f"manifold_{layer}")
+        yield curvature
+
+
 class TangentPoint(nn.Module):
     """A learned point `[factors, dim]` that lies inside the ball at every reachable curvature."""
 
@@ -97,13 +108,14 @@ def project(point: Array, features: Array, k: Array, manifold: Manifold) -> Arra
 class Rebase(nn.Module):
     """One layer's `Exp_v` and the next one's `Log_u`, in a single pass over `[..., width]`.
 
-    At zero curvature it adds a bias. Returns the features and the conformal factor at `u`.
+    At zero curvature it adds a bias. Returns the features and the conformal factor at `u`. If
+    given, `between(points, k)` acts on the manifold between the two maps.
     """
 
     curvature: Curvature
 
     @nn.compact
-    def __call__(self, features: Array) -> tuple[Array, Array]:
+    def __call__(self, features: Array, between: Callable | None = None) -> tuple[Array, Array]:
         manifold, k = self.curvature.manifold, self.curvature()
         z = manifold.split(features)
         dim = z.shape[-1]
@@ -113,11 +125,12 @@ class Rebase(nn.Module):
         if self.is_mutable_collection(DIAGNOSTICS) and not self.is_initializing():
             wrapped = k * geometry.inner(v, z * unit, z * unit, k) > math.pi**2
             self.sow(DIAGNOSTICS, "past_antipode", wrapped.mean())
-        if manifold.fixed == 0:
+        how = {"implementation": manifold.implementation}
+        if between:
+            moved = geometry.logmap(u, between(geometry.expmap(v, z * unit, k, **how), k), k, **how) / unit
+        elif manifold.fixed == 0:
             moved = z + (v - u) / unit
         else:
             # Rescaling the space instead of the features saves two passes over them.
-            moved = geometry.rebase(
-                v / unit, u / unit, z, k * unit**2, implementation=manifold.implementation
-            )
+            moved = geometry.rebase(v / unit, u / unit, z, k * unit**2, **how)
         return join(moved), 2 / (1 + k * jnp.sum(u * u, axis=-1))

@@ -24,6 +24,11 @@ def balanced_scores(logits: Array, labels: Array) -> tuple[Array, dict[str, Arra
     return loss, {"accuracy": weights @ correct.astype(loss.dtype), "weights": weights}
 
 
+def backbone_manifold(settings: Settings) -> nn.Manifold | None:
+    """The prototype baselines have a flat backbone, and at most their output is curved."""
+    return None if "prototypes" in settings.parts else methods.manifold(settings)
+
+
 def head(settings: Settings, **options: Any) -> flax.linen.Module:
     if "prototypes" in settings.parts:
         return nn.PrototypeHead(methods.manifold(settings))
@@ -59,6 +64,7 @@ def recipe(
         started = model.apply(params, *aux["head_inputs"], method=model.start_head)
         return params | {"params": params["params"] | {"head": started}}
 
+    fields.setdefault("chunk", methods.chunk(settings, 16))
     if "prototypes" in settings.parts:
         fields["inner_steps"] = 0
     learner = methods.supervised(
@@ -72,24 +78,18 @@ def recipe(
     )
 
 
-def _backbone(settings: ClassificationSettings, manifold: nn.Manifold | None) -> flax.linen.Module:
-    backbone = {"conv4": nn.Conv4, "resnet12": nn.ResNet12}[settings.backbone]
-    return backbone(settings.width, manifold, methods.layer_dtype(settings))
-
-
 def build(settings: ClassificationSettings, shape: tuple[int, ...]) -> methods.Recipe:
     """`shape` is one image's."""
     if min(shape[:2]) < 16:
         raise ValueError(f"four poolings need images of at least 16x16, not {shape[0]}x{shape[1]}")
-    # The prototype baseline is a flat network whose output lies on the manifold.
-    manifold = None if "prototypes" in settings.parts else methods.manifold(settings)
     options = {"start_from": settings.head, "ways": settings.ways, "attention": settings.attention}
-    model = nn.Classifier(_backbone(settings, manifold), head(settings, **options))
+    network = {"conv4": nn.Conv4, "resnet12": nn.ResNet12}[settings.backbone]
+    backbone = network(settings.width, backbone_manifold(settings), methods.layer_dtype(settings))
+    model = nn.Classifier(backbone, head(settings, **options))
     example = Examples(jnp.zeros((settings.ways, *shape)), jnp.eye(settings.ways))
-    # A CPU is fastest with one task in its cache, and ResNet-12 fills a GPU with one.
-    alone = jax.default_backend() == "cpu" or settings.backbone == "resnet12"
     mode = "transductive" if settings.transductive else "inductive"
-    return recipe(settings, model, example, mode, chunk=settings.chunk or (1 if alone else None))
+    chunk = methods.chunk(settings, 1 if settings.backbone == "resnet12" else 16)
+    return recipe(settings, model, example, mode, chunk=chunk)
 
 
 def pretraining(settings: ClassificationSettings, shape: tuple[int, ...], classes: int) -> methods.Recipe:

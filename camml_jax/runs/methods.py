@@ -43,6 +43,11 @@ def layer_dtype(settings: Settings) -> Any:
     return jnp.bfloat16 if settings.bfloat16 else None
 
 
+def chunk(settings: Settings, on_accelerator: int | None = None) -> int | None:
+    """For tasks large enough that a CPU is fastest with only one of them in its cache."""
+    return settings.chunk or (1 if jax.default_backend() == "cpu" else on_accelerator)
+
+
 def adapts_curvature(settings: Settings) -> bool:
     space = manifold(settings)
     return space is not None and space.fixed is None and "prototypes" not in settings.parts
@@ -66,7 +71,8 @@ def rule(settings: Settings) -> meta.Rule:
             learn_directions=settings.updater in ("both", "directions"),
         )
         descent = meta.caml_rule(descent, updater)
-    return meta.chain(meta.clip(settings.inner_clip), descent) if settings.inner_clip else descent
+    clipping = meta.clip(settings.inner_clip) if settings.inner_clip else meta.chain()
+    return meta.chain(clipping, descent, meta.scale_after(settings.inner_steps, settings.extra_step_scale))
 
 
 def inner_loop(settings: Settings, *later: meta.Initialiser) -> dict[str, Any]:

@@ -23,7 +23,8 @@ def build(settings: SinusoidSettings | CompletionSettings, shape: tuple[int, ...
         # Features depend on the inputs alone, so the generator needs the targets to tell tasks apart.
         return error, aux | {"mse": error, "features": jnp.concatenate([features, data.targets], -1)}
 
-    learner = methods.supervised(settings, objective)
+    large = {"chunk": methods.chunk(settings)} if settings.kind == "complete" else {}
+    learner = methods.supervised(settings, objective, **large)
 
     def init(key: Array) -> meta.State:
         example = Examples(*(jnp.zeros((1, size)) for size in shape))

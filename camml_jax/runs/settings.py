@@ -38,6 +38,7 @@ class Settings:
 
     inner_rate: float = option(0.01, "Inner learning rate.")
     inner_clip: float = option(0.0, "Limit on the inner gradient's norm; 0 for none.")
+    extra_step_scale: float = option(1.0, "Scales test steps beyond the number used in training.")
     outer_rate: float = option(1e-3, "Outer learning rate.")
     outer_clip: float = option(10.0, "Limit on the meta-gradient's norm; 0 for none.")
     weight_decay: float = option(0.0, "Decoupled weight decay of the model's kernels.")
@@ -161,6 +162,61 @@ class ClassificationSettings(Settings):
     transductive: bool = option(False, "Normalise queries by their own batch, as the papers do.")
     pretrain_steps: int = option(0, "Supervised updates of the flat backbone, on 128 images each.")
     pretrain_dir: str = option("", "Keeps the pre-training, for other runs to share.")
+
+
+@_defaults(
+    steps=500, meta_batch=2, inner_steps=2, eval_inner_steps=2, eval_every=50, outer_rate=5e-3,
+    multi_step_loss=False,
+)  # fmt: skip
+class GraphSettings(Settings):
+    kind, metric = "graph", "accuracy"
+
+    data: str = option("", "An .npz graph, or a folder with edges.csv and nodes.csv.")
+    split_seed: int = option(0, "Seeds the split of the classes into train, val and test.")
+    ways: int = option(2, "Classes in a task.", 2, 1000)
+    shots: int = option(1, "Support nodes a class.", 1, 1000)
+    queries: int = option(5, "Query nodes a class.", 1, 1000)
+    fanout: int = option(4, "Neighbours sampled for each node.", 1, 1000)
+    depth: int = option(2, "Graph convolutions, and so hops.", 1, 6)
+    width: int = option(32, "Width of the layers.", 1, 8192)
+    aggregation: str = option("tangent", "How neighbours are averaged.", of=("tangent", "midpoint"))
+
+
+@_defaults(
+    steps=300, meta_batch=10, inner_steps=1, eval_inner_steps=3, eval_tasks=100, val_tasks=20,
+    eval_every=25, inner_rate=0.1, factors=10, multi_step_loss=False, feature_scale=0.25, extra_step_scale=0.5,
+    gap_layers="dense_[1-9].*kernel$",
+)  # fmt: skip
+class PolicySettings(Settings):
+    kind, metric = "rl", "return"
+
+    env: str = option(
+        "navigation",
+        "navigation, navigation_squared (the CAML paper's reward), cheetah_direction, "
+        "cheetah_velocity, ant_direction, or MODULE:FUNCTION for a family of your own.",
+    )
+    backend: str = option(
+        "spring", "Brax's physics.", of=("spring", "positional", "generalized", "mjx")
+    )
+    rollouts: int = option(10, "Episodes for each task and step.", 2, 10_000)
+    horizon: int = option(100, "Steps in an episode.", 2, 10_000)
+    discount: float = option(0.99, "Discount factor.", high=1)
+    gae_lambda: float = option(1.0, "Mixing factor of generalised advantage estimation.", high=1)
+    objective: str = option("promp", "The outer objective.", of=("promp", "trpo"))
+    estimator: str = option(
+        "auto",
+        "The inner surrogate: only dice is unbiased. auto takes plain for trpo, lvc for promp.",
+        of=("auto", "plain", "lvc", "dice"),
+    )
+    epochs: int = option(5, "ProMP's Adam steps on each batch of rollouts.", 1, 1000)
+    max_kl: float = option(0.01, "TRPO's trust region.", 1e-9)
+    width: int = option(100, "Width of the hidden layers.", 1, 8192)
+    depth: int = option(2, "Hidden layers.", 1, 64)
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.multi_step_loss:
+            raise ValueError("multi_step_loss does not apply to reinforcement learning")
 
 
 KINDS: dict[str, type[Settings]] = {cls.kind: cls for cls in Settings.__subclasses__()}

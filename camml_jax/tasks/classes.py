@@ -41,9 +41,9 @@ class ClassSampler(struct.PyTreeNode):
         cls, labels: np.ndarray, names: Sequence[str], split: str, **episode: int
     ) -> "ClassSampler":
         """`labels` index `names`. Items with a negative label are never drawn."""
-        members = np.argsort(labels, kind="stable")[np.count_nonzero(labels < 0) :]
-        counts = np.bincount(labels[members], minlength=len(names))
-        sampler = cls(*map(jnp.asarray, (members, np.cumsum(counts) - counts, counts)), **episode)
+        sizes = np.bincount(labels + 1, minlength=len(names) + 1)
+        members, starts, counts = np.argsort(labels, kind="stable"), np.cumsum(sizes)[:-1], sizes[1:]
+        sampler = cls(jnp.asarray(members), jnp.asarray(starts), jnp.asarray(counts), **episode)
         if sampler.ways > len(names) * sampler.variants:
             raise ValueError(
                 f"{sampler.ways}-way episodes need {sampler.ways} classes, "

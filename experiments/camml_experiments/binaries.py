@@ -12,6 +12,8 @@ _BINARIES = {
     "sinusoid": (presets.SINUSOID, "regression:sinusoids", "few-shot regression of sine waves"),
     "complete": (presets.COMPLETE, "regression:completion", "completing images from a few pixels"),
     "classify": (presets.CLASSIFY, "classification:experiment", "few-shot image classification"),
+    "graph": (presets.GRAPH, "graphs:experiment", "few-shot node classification"),
+    "rl": (presets.RL, "rl:experiment", "reinforcement learning tasks"),
 }
 
 
@@ -38,4 +40,4 @@ def _script(kind: str) -> Callable[[], None]:
     return cli.binary(run)
 
 
-sinusoid, complete, classify = map(_script, _BINARIES)
+sinusoid, complete, classify, graph, rl = map(_script, _BINARIES)

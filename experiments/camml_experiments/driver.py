@@ -70,10 +70,11 @@ def run(request: Request, experiment: Experiment) -> dict[str, Any]:
             "p99": float(np.percentile(final, 99)),
             "by_step": scores.mean(0).tolist(),
             "ci95_by_step": [interval(column)[1] for column in scores.T],
-            **{name: float(column[:, -1].mean()) for name, column in columns.items()},
+            **{name: float(np.nanmean(c[:, -1])) for name, c in columns.items() if np.isfinite(c[:, -1]).any()},
             **experiment.notes,
             **{key: notes.get(key) for key in ("validation", "best_step", "seconds_per_step", "compile_seconds")},
             "steps_taken": int(progress.state.step),
+            "masked_simulations": notes.get("masked", 0),
             "skipped_updates": int(progress.state.skipped),
             "flags": vars(settings) | {"preset": request.preset},
             "trained_on": notes["settings"].get("data"),
@@ -83,6 +84,7 @@ def run(request: Request, experiment: Experiment) -> dict[str, Any]:
         if runtime.is_first_host():
             workdir.record_results(request.workdir, results)
             plots.learning_curve(request.workdir, settings.metric)
+            plots.adaptation_curves(request.workdir / "adaptation.png", {settings.method: results})
             experiment.draw(recipe, progress.best)
             _announce(request, experiment, results)
     return results

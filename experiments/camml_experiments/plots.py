@@ -1,7 +1,7 @@
 """The pictures that a single run leaves in its workdir."""
 
 import contextlib
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -60,3 +60,28 @@ def completions(path: Path, tasks: Any, predictions: np.ndarray, side: int) -> N
                 axes.imshow(np.clip(image, 0, 1).reshape(side, side, 3))
         for axes, label in zip(grid[:, 0], ("support", "completion", "truth"), strict=True):
             axes.set_ylabel(label)
+
+
+def adaptation_curves(path: Path, runs: Mapping[str, Mapping[str, Any]]) -> None:
+    """Draws results against the inner step, with a panel for each metric."""
+    metrics = list(dict.fromkeys(run["metric"] for run in runs.values()))
+    with panels(path, 1, len(metrics), size=(5, 3.5)) as grid:
+        for axes, metric in zip(grid.flat, metrics, strict=True):
+            for name, run in runs.items():
+                if run["metric"] == metric:
+                    axes.errorbar(range(len(run["by_step"])), run["by_step"], run["ci95_by_step"], label=name)
+            axes.set(xlabel="inner steps", ylabel=f"test {metric}")
+            axes.xaxis.get_major_locator().set_params(integer=True)
+            axes.legend(fontsize="small")
+            if metric == "mse":
+                log_scale(axes)
+
+
+def navigation_paths(path: Path, goals: np.ndarray, before: Any, after: Any) -> None:
+    with panels(path, 1, len(goals), size=(3, 3), subplot_kw={"aspect": "equal"}) as grid:
+        for i, axes in enumerate(grid.flat):
+            for rollouts, colour, label in (before, "grey", "before"), (after, "tab:red", "adapted"):
+                points = np.where(rollouts.weights[i, ..., None] > 0, rollouts.observations[i], np.nan)
+                axes.plot(points[..., 0], points[..., 1], color=colour, linewidth=0.8)[0].set_label(label)
+            axes.plot(*goals[i], "k*", markersize=12, label="goal")
+        grid[0, 0].legend(fontsize="small")

@@ -54,3 +54,17 @@ CLASSIFY: Presets = {
         ("tiered_imagenet", 5, 200_000),
     ]
 } | {"omniglot": {"data": "omniglot", "rotations": True, "crop": True, "steps": 4000}}
+
+GRAPH: Presets = {
+    f"{ways}way_{shots}shot": {"ways": ways, "shots": shots} for ways in (2, 5) for shots in (1, 5)
+}
+
+_RL_PAPER = {
+    "objective": "trpo", "meta_batch": 40, "rollouts": 20, "horizon": 200, "steps": 500,
+}  # fmt: skip
+
+RL: Presets = {
+    "paper": _RL_PAPER,
+    "paper_navigation": _RL_PAPER | {"env": "navigation_squared"},
+    "cpu": {},
+}

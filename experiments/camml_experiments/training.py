@@ -61,10 +61,11 @@ def _stretches(recipe: Recipe, episodes: Episodes, progress: Progress, batch: in
     def advance(state: meta.State, episodes: Episodes, staged: Any, count: Array) -> tuple:
         def update(i: Array, carry: tuple) -> tuple:
             own = jax.tree.map(lambda x: lax.dynamic_slice_in_dim(x, i * batch, batch), staged)
-            state, loss = recipe.learner.meta_step(carry[0], jax.vmap(episodes.draw)(own))
-            return state, carry[1] + jnp.where(state.streak == 0, loss, 0)
+            state, metrics = recipe.learner.meta_step(carry[0], jax.vmap(episodes.draw)(own))
+            loss = jnp.where(state.streak == 0, metrics["loss"], 0)
+            return state, carry[1] + loss, carry[2] + metrics.get("diverged", 0)
 
-        return lax.fori_loop(0, count, update, (state, jnp.zeros(())))
+        return lax.fori_loop(0, count, update, (state, jnp.zeros(()), jnp.zeros(())))
 
     return capacity, stage, *runtime.compiled(advance, progress.state, episodes, stage(0), 0)
 
@@ -90,7 +91,7 @@ def train(request: Request, experiment: Experiment, recipe: Recipe, progress: Pr
         while True:
             count = min(count, capacity, settings.steps - step, settings.eval_every - step % settings.eval_every)
             began, skipped = time.perf_counter(), int(progress.state.skipped)
-            state, total = advance(progress.state, episodes, staged, count)
+            state, total, lost = advance(progress.state, episodes, staged, count)
             step += count
             staged = stage(step)  # overlaps the updates
             applied = count - (int(state.skipped) - skipped)
@@ -101,6 +102,9 @@ def train(request: Request, experiment: Experiment, recipe: Recipe, progress: Pr
             if applied < count:
                 _log.warning("Skipped %d non-finite updates before step %d.", count - applied, step)
                 scalars["skipped"] = int(state.skipped)
+            if lost:
+                _log.warning("Masked %d diverged simulations before step %d.", lost, step)
+                scalars["masked"] = notes["masked"] = notes.get("masked", 0) + int(lost)
 
             finished = step == settings.steps
             diverged = int(state.streak) >= min(_MOST_SKIPS, max(settings.steps, 1))

@@ -1,0 +1,140 @@
+"""Meta-reinforcement learning: the shared inner loop, with rollouts as its source of data."""
+
+import dataclasses
+import functools
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+import flax.linen as nn
+import jax
+import jax.numpy as jnp
+import optax
+from jax import Array, lax
+from jax.sharding import Mesh
+
+from camml_jax.meta import InnerLoop, MetaParams, State, batches, replay
+from camml_jax.meta.inner_loop import Objective, Source, prepend
+from camml_jax.meta.trees import PyTree
+from camml_jax.rl import estimators, trpo
+from camml_jax.rl.policy import Gaussian
+from camml_jax.rl.rollouts import Rollouts, simulate, standardised, with_advantages
+
+if TYPE_CHECKING:
+    from camml_jax.rl.families import Family
+
+_GENERATOR_STRIDE = 5  # neighbouring time steps tell the generator much the same
+_CLIP = 0.3
+_KL_PENALTY = 5e-4
+
+
+class PolicyTask(NamedTuple):
+    task: PyTree  # from the family's `sample`
+    key: Array  # seeds its rollouts
+
+
+def policy_objective(policy: nn.Module, estimator: Callable[[Array, Rollouts], Array]) -> Objective:
+    """The inner objective. The generator sees features with their rewards and advantages."""
+
+    def objective(params: PyTree, rollouts: Rollouts) -> tuple[Array, dict]:
+        distribution, _ = policy.apply(params, rollouts.observations)
+        credit = jnp.stack([standardised(rollouts, rollouts.rewards), rollouts.advantages], -1)
+        observations, actions, credit, weights = (
+            lax.collapse(x[::_GENERATOR_STRIDE], 0, 2)
+            for x in (rollouts.observations, rollouts.actions, credit, rollouts.weights)
+        )
+        features = jnp.hstack([policy.apply(params, observations)[1], observations, actions, credit])
+        aux = {"features": features, "weights": weights + 1e-12}
+        return estimator(distribution.log_prob(rollouts.actions), rollouts), aux
+
+    return objective
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class PolicyLearner(InnerLoop):
+    """Has the methods of `meta.Learner`, over batches of `PolicyTask`.
+
+    With an `optimizer`, the outer step is `epochs` steps on ProMP's clipped objective. Without
+    one it is TRPO.
+    """
+
+    policy: nn.Module
+    family: "Family"
+    optimizer: optax.GradientTransformation | None = None
+    inner_steps: int = 1
+    rollouts: int = 20
+    horizon: int = 100
+    discount: float = 0.99
+    gae_lambda: float = 1.0
+    epochs: int = 5
+    max_kl: float = 0.01
+    chunk: int | None = None
+    mesh: Mesh | None = None
+
+    def init(self, key: Array) -> State:
+        observations = jnp.zeros((1, 1, self.family.env.observation_size))
+        params, zero = self.policy.init(key, observations), jnp.zeros((1, 1))
+        behaviour = self.act(params, observations)
+        example = Rollouts(observations, behaviour.mean, behaviour, zero, zero, zero, {})
+        meta = self.meta_params(key, params, example)
+        return State.create(meta, self.optimizer.init(meta) if self.optimizer else ())
+
+    def act(self, params: PyTree, observations: Array) -> Gaussian:
+        return self.policy.apply(params, observations)[0]
+
+    def source(self, task: PyTree) -> Source:
+        def collect(params: PyTree, key: Any, step: Array) -> Rollouts:
+            policy = functools.partial(self.act, params)
+            rollouts, _ = simulate(self.family, policy, task, key, self.rollouts, self.horizon)
+            return with_advantages(rollouts, self.discount, self.gae_lambda)
+
+        return collect
+
+    def adapt(self, meta: MetaParams, task: PolicyTask, steps: int | None = None) -> PyTree:
+        steps = self.inner_steps if steps is None else steps
+        return self.run(meta, self.source(task.task), steps, key=task.key).params
+
+    def _adapted(self, meta: MetaParams, recorded: Rollouts) -> tuple[Gaussian, Rollouts]:
+        """Replays an adaptation. Returns the adapted policy on the last rollouts, and those."""
+        last = jax.tree.map(lambda x: x[-1], recorded)
+        return self.act(self.run(meta, replay(recorded), self.inner_steps).params, last.observations), last
+
+    def _clipped_loss(self, meta: MetaParams, recorded: Rollouts) -> Array:
+        (adapted, last), first = self._adapted(meta, recorded), jax.tree.map(lambda x: x[0], recorded)
+        ratio = estimators.ratio(adapted.log_prob(last.actions), last)
+        gain = jnp.minimum(ratio * last.advantages, ratio.clip(1 - _CLIP, 1 + _CLIP) * last.advantages)
+        drift = first.mean(first.behaviour.kl(self.act(meta.model, first.observations)))
+        return _KL_PENALTY * drift - last.mean(gain)
+
+    def meta_step(self, state: State, tasks: PolicyTask) -> tuple[State, dict[str, Array]]:
+        """Returns the state, minus the adapted return as `loss`, and the count of `diverged`."""
+
+        def record(meta: MetaParams, task: PolicyTask) -> Rollouts:
+            return self.record(meta, self.source(task.task), self.inner_steps, task.key)
+
+        recorded = batches.map_tasks(record, state.params, tasks, None, self.mesh)
+        summary = jax.vmap(jax.vmap(Rollouts.summary))(recorded)
+        metrics = {"loss": -jnp.nanmean(summary["return"][:, -1]), "diverged": summary["diverged"].sum()}
+        over = {"tasks": recorded, "chunk": self.chunk, "mesh": self.mesh}
+        if (optimizer := self.optimizer) is None:
+            params, good = trpo.step(self._adapted, state.params, self.max_kl, **over)
+            return state.advance(params, (), good & jnp.isfinite(metrics["loss"])), metrics
+
+        def epoch(_: int, now: State) -> State:
+            return now.descend(optimizer, *batches.mean_gradient(self._clipped_loss, now.params, **over))
+
+        after = lax.fori_loop(0, self.epochs, epoch, state)
+        good = (after.skipped == state.skipped) & jnp.isfinite(metrics["loss"])
+        return state.advance(after.params, after.optimizer, good), metrics
+
+    def evaluate(
+        self, meta: MetaParams, tasks: PolicyTask, steps: int | None = None, *, every_step: bool = True
+    ) -> dict[str, Array]:
+        """Returns `Rollouts.summary` and `loss` as `[tasks, steps + 1]`, or for the last step."""
+
+        def curve(meta: MetaParams, task: PolicyTask) -> dict[str, Array]:
+            count = self.inner_steps if steps is None else steps
+            path = self.run(meta, self.source(task.task), count, key=task.key, observe=lambda s: s.data.summary())
+            scores = prepend(path.first_data.summary(), path.observed)
+            return {name: x[0 if every_step else -1 :] for name, x in (scores | {"loss": -scores["return"]}).items()}
+
+        return batches.map_tasks(curve, meta, tasks, None, self.mesh)

@@ -1,0 +1,103 @@
+"""Runs a policy in a task, and estimates advantages. Arrays are `[time, episodes, ...]`."""
+
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+
+from camml_jax.rl.policy import Gaussian
+
+if TYPE_CHECKING:
+    from camml_jax.rl.families import Family
+
+_LARGEST = 1e4  # an observation or reward beyond this means that the simulation blew up
+_RIDGE = 1e-5
+
+
+class Rollouts(NamedTuple):
+    observations: Array
+    actions: Array  # before clipping
+    behaviour: Gaussian  # the distribution that they came from
+    rewards: Array
+    weights: Array  # 1, or 0 after termination and throughout a diverged episode
+    advantages: Array
+    measures: dict[str, Array]
+
+    def mean(self, values: Array) -> Array:
+        return (self.weights * values).sum() / jnp.maximum(self.weights.sum(), 1e-12)
+
+    def summary(self) -> dict[str, Array]:
+        """The mean undiscounted return, which is NaN if every episode diverged, and more."""
+        sound = self.weights[0].sum()
+        counts = {"return": self.rewards.sum() / sound, "diverged": self.weights.shape[1] - sound}
+        return counts | self.measures
+
+
+def simulate(
+    family: "Family", policy: Callable[[Array], Gaussian], task: Any, key: Array, episodes: int, horizon: int
+) -> tuple[Rollouts, Any]:
+    """Runs fresh episodes. Returns them without advantages, and each step's physics."""
+    reset_key, noise_key = jax.random.split(key)
+
+    def step(carry: tuple, noise: Array) -> tuple[tuple, tuple]:
+        state, alive = carry
+        observations = state.obs * family.observation_scale
+        behaviour = policy(observations)
+        actions = behaviour.mean + jnp.exp(behaviour.log_std) * noise
+        clipped = jnp.clip(actions, -1, 1)
+        state = jax.vmap(family.env.step)(state, clipped)
+        rewards, done = jax.vmap(family.outcome, (None, 0, 0))(task, state, clipped)
+        measures = jax.vmap(family.measures, (None, 0))(task, state)
+        recorded = (observations, actions, behaviour, rewards), alive, measures, state.pipeline_state
+        return (state, alive & jnp.logical_not(done)), recorded
+
+    start = jax.vmap(family.env.reset)(jax.random.split(reset_key, episodes)), jnp.ones(episodes, bool)
+    noise = jax.random.normal(noise_key, (horizon, episodes, family.env.action_size))
+    _, (arrays, alive, measures, physics) = lax.scan(step, start, noise)
+
+    bounded = [(jnp.abs(x) < _LARGEST).reshape(*alive.shape, -1).all(-1) for x in jax.tree.leaves(arrays)]
+    valid = alive & (jnp.stack(bounded).all(0) | ~alive).all(0)
+
+    def masked(x: Array) -> Array:  # a weight of zero would not remove a NaN
+        return jnp.where(jnp.expand_dims(valid, range(2, x.ndim)), x, 0)
+
+    observations, actions, behaviour, rewards = jax.tree.map(masked, arrays)
+    measures = {name: masked(x).sum() / valid.sum() for name, x in measures.items()}
+    weights = valid.astype(rewards.dtype)
+    return Rollouts(observations, actions, behaviour, rewards, weights, 0 * weights, measures), physics
+
+
+def discounted(values: Array, discount: float) -> Array:
+    def add(later: Array, now: Array) -> tuple[Array, Array]:
+        return (now + discount * later,) * 2
+
+    return lax.scan(add, jnp.zeros_like(values[0]), values, reverse=True)[1]
+
+
+def linear_baseline(rollouts: Rollouts, returns: Array) -> Array:
+    """Ridge regression of returns on the observation, its square and a cubic in time."""
+    observed = jnp.clip(rollouts.observations, -10, 10)
+    time = jnp.broadcast_to(jnp.linspace(0, 1, len(returns))[:, None], returns.shape)
+    features = jnp.concatenate([observed, observed**2, time[..., None] ** jnp.arange(4)], axis=-1)
+    rows = lax.collapse(features * rollouts.weights[..., None], 0, 2)
+    with jax.default_matmul_precision("highest"):
+        gram = rows.T @ rows
+        # Relative to the diagonal, so that it is not lost to rounding in float32.
+        ridge = jnp.diag(_RIDGE * (jnp.diag(gram) + 1))
+        fitted = rows @ jnp.linalg.solve(gram + ridge, rows.T @ returns.ravel())
+    return fitted.reshape(returns.shape)
+
+
+def with_advantages(rollouts: Rollouts, discount: float, gae_lambda: float) -> Rollouts:
+    """Generalised advantage estimation over the linear baseline, standardised within the task."""
+    values = linear_baseline(rollouts, discounted(rollouts.rewards, discount))
+    following = jnp.concatenate([values[1:], jnp.zeros_like(values[:1])])
+    advantages = discounted(rollouts.rewards + discount * following - values, discount * gae_lambda)
+    return rollouts._replace(advantages=standardised(rollouts, advantages))
+
+
+def standardised(rollouts: Rollouts, values: Array) -> Array:
+    centred = (values - rollouts.mean(values)) * rollouts.weights
+    return centred * lax.rsqrt(rollouts.mean(centred**2) + 1e-8)
