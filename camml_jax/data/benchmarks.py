@@ -9,8 +9,7 @@ from typing import NamedTuple
 import numpy as np
 
 from camml_jax.data import files
-from camml_jax.data.cache import Entry
-from camml_jax.data.pictures import Box
+from camml_jax.data.pictures import Box, Entry
 
 SPLITS = ("train", "val", "test")
 

@@ -13,17 +13,11 @@ import numpy as np
 import tqdm
 
 from camml_jax.data import pictures
+from camml_jax.data.pictures import Entry
 
 _VERSION = 1  # of the decoding; raising it invalidates every cache
 DEFAULT_SIDE = 84
 _DECODED_AT_ONCE = 64
-
-
-class Entry(NamedTuple):
-    label: str
-    name: str  # orders the images of a class, and appears in messages
-    read: Callable[[], pictures.Picture]
-    box: pictures.Box | None = None
 
 
 class ImageSet(NamedTuple):

@@ -12,7 +12,8 @@ import numpy as np
 
 from camml_jax.data import cache, files, tfds
 from camml_jax.data.benchmarks import BENCHMARKS, SPLITS, Benchmark, split_classes
-from camml_jax.data.cache import Entry, ImageSet
+from camml_jax.data.cache import ImageSet
+from camml_jax.data.pictures import Entry
 
 _SPLIT_NAMES = {name: name for name in SPLITS} | {"valid": "val", "validation": "val"}
 _COPIED_BYTES = 2**31

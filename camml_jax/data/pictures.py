@@ -4,14 +4,24 @@ import contextlib
 import io
 import os
 import warnings
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 from PIL import Image, ImageOps
 
 Picture = bytes | np.ndarray
 Box = tuple[float, float, float, float]  # left, top, right and bottom, in pixels
+
+
+class Entry(NamedTuple):
+    """An image that has not been read yet."""
+
+    label: str
+    name: str  # orders the images of a class, and appears in messages
+    read: Callable[[], Picture]
+    box: Box | None = None
 
 
 @contextlib.contextmanager
@@ -48,8 +58,10 @@ def decode(picture: Picture, name: str, shape: tuple[int, ...], box: Box | None 
         return np.asarray(image.resize((shape[1], shape[0]), Image.Resampling.LANCZOS)).reshape(shape)
 
 
-def read(image: str | os.PathLike | np.ndarray, shape: tuple[int, ...]) -> np.ndarray:
+def read(image: Entry | str | os.PathLike | np.ndarray, shape: tuple[int, ...]) -> np.ndarray:
     """Decodes a file, or fits an array of bytes to the shape."""
+    if isinstance(image, Entry):
+        return decode(image.read(), image.name, shape, image.box)
     if isinstance(image, str | os.PathLike):
         return decode(Path(image).read_bytes(), str(image), shape)
     if (array := np.asarray(image)).dtype != np.uint8:

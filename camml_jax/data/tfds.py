@@ -49,7 +49,7 @@ def _class_name(builder: Any, example: dict) -> str:
 def images(
     builder: Any, splits: Sequence[str], side: int, benchmark: Benchmark | None = None
 ) -> cache.ImageSet:
-    def entries() -> list[cache.Entry]:
+    def entries() -> list[pictures.Entry]:
         import tensorflow_datasets as tfds
 
         found = []
@@ -63,7 +63,7 @@ def images(
                     box = left * width, top * height, right * width, bottom * height
                 read = functools.partial(lambda source, i: source[i]["image"], source, index)
                 if kept := benchmark.class_of(label) if benchmark else label or split:
-                    found.append(cache.Entry(kept, f"{builder.name} {split} {index:09}", read, box))
+                    found.append(pictures.Entry(kept, f"{builder.name} {split} {index:09}", read, box))
         return found
 
     source = builder.data_dir, tuple(splits), benchmark

@@ -96,7 +96,7 @@ def with_kernel(formula: Operation) -> Operation:
 
 def _has_sharded_type(array: Array) -> bool:
     aval = jax.typeof(array)
-    return any(aval.sharding.spec) or bool(aval.manual_axis_type.varying)
+    return bool(aval.sharding.mesh.explicit_axes or aval.manual_axis_type.varying)
 
 
 def _vectorized(formula: Operation, arrays: list[Array], rows: tuple) -> Array:

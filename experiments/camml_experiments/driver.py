@@ -11,11 +11,11 @@ import numpy as np
 
 from camml_experiments import plots, runtime, training, workdir
 from camml_experiments.cli import FREE, Request
-from camml_experiments.experiment import Experiment, evaluator, interval
+from camml_experiments.experiment import Experiment, evaluator
+from camml_experiments.scores import interval
 from camml_jax.runs.methods import Recipe
 
 _log = logging.getLogger(__name__)
-RESULTS_FORMAT = 1
 # What a test of a finished run may change as well.
 _TEST_TIME = {
     "data", "split_seed", "ways", "shots", "queries", "eval_inner_steps", "transductive", "ordered",
@@ -61,7 +61,7 @@ def run(request: Request, experiment: Experiment) -> dict[str, Any]:
         scores = columns.pop(settings.metric)
         (mean, ci95), final = interval(scores[:, -1]), scores[:, -1]
         results = {
-            "format": RESULTS_FORMAT,
+            "format": workdir.RESULTS_FORMAT,
             "kind": settings.kind,
             "metric": settings.metric,
             "mean": mean,

@@ -59,8 +59,3 @@ def evaluator(recipe: Recipe, episodes: Episodes, split: str, count: int, steps:
         return jax.tree.map(lambda *xs: np.concatenate(xs)[:count].astype(float), *parts)
 
     return evaluate
-
-
-def interval(scores: np.ndarray) -> tuple[float, float]:
-    """Returns the mean over tasks and the half-width of its 95% interval."""
-    return float(scores.mean()), float(1.96 * scores.std(ddof=1) / np.sqrt(len(scores)))

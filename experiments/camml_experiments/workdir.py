@@ -15,6 +15,7 @@ from camml_jax.runs.settings import Settings
 
 _log = logging.getLogger(__name__)
 _LOCK = ".lock"
+RESULTS_FORMAT = 1
 
 
 def write_text(path: Path, text: str) -> None:

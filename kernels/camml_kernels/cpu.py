@@ -89,7 +89,7 @@ def _in_stages(program: Program, args: Sequence[Array]) -> list[Array]:
     stage = dict.fromkeys(range(len(args)), 0)
     last_use = dict.fromkeys(code.outputs, np.inf)
     for position, step in code.steps.items():
-        earliest = max((stage[s] + (s in sums) for s in step.sources), default=0)
+        earliest = max(stage[source] + (source in sums) for source in step.sources)
         scalar = position not in code.vectors and position not in sums
         stage[position] = earliest + (earliest % 2 != scalar)
         for source in step.sources:

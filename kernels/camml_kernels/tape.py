@@ -98,6 +98,10 @@ class _Recorder:
         if name in _IDENTITIES or (name == "reduce_sum" and not eqn.params["axes"]):
             return operands[0]
         run = functools.partial(_REWRITES.get(name, eqn.primitive.bind), **eqn.params)
+        if not any(isinstance(operand, int) for operand in operands):
+            with jax.ensure_compile_time_eval():
+                filled = (np.full(v.aval.shape, c) for v, c in zip(eqn.invars, operands, strict=True))
+                return np.asarray(run(*filled)).flat[0]
         if name == "reduce_sum":
             run = functools.partial(jnp.sum, axis=-1)
         elif result.shape:
@@ -132,7 +136,7 @@ def record(program: Program) -> Tape:
 
 def apply(step: Step, values: Mapping[int, Array], rule: Rule | None = None) -> Array:
     operands = [values[o] if isinstance(o, int) else o for o in step.operands]
-    if step.name == "select_n" or not step.sources:  # other primitives broadcast by themselves
+    if step.name == "select_n":  # other primitives broadcast by themselves
         operands = jnp.broadcast_arrays(*operands)
     return (rule or step.run)(*operands)
 
