@@ -18,10 +18,10 @@ _UNIT = math.log(math.expm1(2)) / 2
 _SEPARATION = 1e-3  # of the largest singular value
 
 
-def gap(where: Where = "kernel$", *, through_basis: bool = False) -> Rule:
+def gap(where: Where = "kernel$", *, through_basis: bool = True) -> Rule:
     """Maps `G` to `G + U(M - I)UᵀG`, for its left singular vectors `U` and learned `M > 0`.
 
-    `U` is a constant for the meta-gradient, as in the released code, unless `through_basis`.
+    The meta-gradient flows through `U`. The released code holds it constant: `through_basis=False`.
     """
 
     def precondition(matrix: Array, scales: Array) -> Array:

@@ -59,7 +59,7 @@ class Settings:
 
     gap_layers: str = option("backbone.*kernel$", "Regular expression for the kernels that GAP scales.")
     gap_rate: float = option(1e-3, "Outer learning rate of GAP's scales.")
-    gap_through_basis: bool = option(False, "Differentiate through GAP's singular vectors.")
+    gap_through_basis: bool = option(True, "Differentiate through GAP's singular vectors.")
 
     remat: bool = option(False, "Recompute inner steps in the backward pass, to save memory.")
     chunk: int = option(0, "Most tasks that a device holds at once; 0 chooses.")
@@ -109,7 +109,8 @@ def _defaults(**values: Any) -> Any:
 
 @_defaults(
     steps=24_000, meta_batch=5, inner_steps=1, eval_inner_steps=5, eval_tasks=2000, val_tasks=500,
-    eval_every=2000, outer_rate=3e-3, gap_layers="dense_[1-9].*kernel$",
+    eval_every=2000, outer_rate=2e-3, inner_clip=30.0, feature_scale=0.17,
+    gap_layers="dense_[1-9].*kernel$",
 )  # fmt: skip
 class SinusoidSettings(Settings):
     kind, metric = "sinusoid", "mse"

@@ -42,7 +42,7 @@ def _pretrained(request: Request, splits: Mapping[str, ImageSet], state: meta.St
     held_out = _episodes(settings, "val", splits["val"])
     build = functools.partial(classification.pretraining, classes=len(train.names))
     experiment = Experiment({"train": batches, "val": held_out, "test": held_out}, train.images.shape[1:], build)
-    with driver.trained(request._replace(settings=settings, workdir=folder), experiment) as (_, progress, _):
+    with driver.trained(request._replace(settings=settings, workdir=folder), experiment, wait=True) as (_, progress, _):
         backbone = trees.pick(progress.best, "^model/params/backbone/")
     return state._replace(params=trees.put(state.params, backbone))
 

@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 
 from absl import flags
 
+from camml_experiments.presets import TUNED
 from camml_jax.runs.settings import Settings
 
 _DEFINE: dict[Any, Callable] = {
@@ -55,7 +56,8 @@ def request(kind: type[Settings], presets: Mapping[str, dict], argv: Sequence[st
     flags.DEFINE_string("workdir", None, "The run's folder. By default it is under runs/.", values)
     flags.DEFINE_boolean("eval_only", False, "Test the run in --workdir, with its settings.", values)
     flags.DEFINE_float("save_seconds", 60, "Time between checkpoints.", 0, flag_values=values)
-    parse(values, argv, f"{usage}\nPresets: {', '.join(presets)}")
+    tuned = "".join(f"\nDefaults for {base}: {own}" for base, own in TUNED.get(kind.kind, {}).items())
+    parse(values, argv, f"{usage}\nPresets: {', '.join(presets)}{tuned}")
 
     given = {f.name: values[f.name].value for f in dataclasses.fields(kind) if values[f.name].present}
     chosen = presets.get(values.preset, {}) | given
@@ -67,7 +69,8 @@ def request(kind: type[Settings], presets: Mapping[str, dict], argv: Sequence[st
             raise FileNotFoundError(f"{values.workdir} holds no run to test")
         run = json.loads(stored.read_text())
         chosen = (run["settings"] if run["kind"] == kind.kind else {}) | chosen
-    settings = kind(**chosen)
+    base = chosen.get("method", kind.method).partition("_")[0]
+    settings = kind(**TUNED.get(kind.kind, {}).get(base, {}) | chosen)
     workdir = Path(values.workdir or default_workdir(settings))
     return Request(settings, workdir, values.preset, values.eval_only, values.save_seconds)
 

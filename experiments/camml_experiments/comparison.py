@@ -9,7 +9,7 @@ def main(argv: Sequence[str]) -> None:
     """Further arguments are flags for all three runs."""
     workdirs = {method: f"runs/sinusoid/{method}" for method in ("caml", "maml", "control")}
     for method, workdir in workdirs.items():
-        binaries.main("sinusoid", f"--preset={method}_2x40_5shot", f"--workdir={workdir}", *argv[1:])
+        binaries.main("sinusoid", f"--method={method}", f"--workdir={workdir}", *argv[1:])
     report.main([argv[0], "--out=runs/sinusoid", "--tasks=0", *workdirs.values()])
 
 

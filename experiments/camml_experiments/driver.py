@@ -23,15 +23,18 @@ _TEST_TIME = {
 
 
 @contextlib.contextmanager
-def trained(request: Request, experiment: Experiment) -> Iterator[tuple[Recipe, training.Progress, dict]]:
-    """Holds the workdir, and yields the run once it has taken all its steps."""
+def trained(request: Request, experiment: Experiment, wait: bool = False) -> Iterator[tuple[Recipe, training.Progress, dict]]:
+    """Holds the workdir, and yields the run once it has taken all its steps.
+
+    With `wait`, another run in the same workdir is waited for, not refused.
+    """
     settings = request.settings
     for split in ("test",) if request.eval_only else ("train", "val", "test"):
         if split not in experiment.episodes:
             raise ValueError(f"the data has no {split} split, only {', '.join(experiment.episodes)}")
     if not request.eval_only and settings.meta_batch % jax.device_count():
         raise ValueError(f"--meta_batch={settings.meta_batch} is not a multiple of the {jax.device_count()} devices")
-    with workdir.locked(request.workdir) if runtime.is_first_host() else contextlib.nullcontext():
+    with workdir.locked(request.workdir, wait) if runtime.is_first_host() else contextlib.nullcontext():
         first = workdir.first_settings(request.workdir, settings, FREE | _TEST_TIME if request.eval_only else FREE)
         # The schedules keep the length that they had at the first launch.
         recipe = experiment.build(dataclasses.replace(settings, steps=first.steps), experiment.shape)

@@ -6,9 +6,21 @@ Presets = dict[str, dict[str, Any]]
 
 _GAP_PROTOCOL = {
     "method": "gap", "meta_batch": 4, "inner_steps": 5, "eval_inner_steps": 10, "inner_rate": 0.01,
-    "inner_clip": 0.0, "cosine": False, "multi_step_loss": False,
+    "inner_clip": 0.0, "extra_step_scale": 1.0, "cosine": False, "multi_step_loss": False,
 }  # fmt: skip
-_BEST = {}
+_BEST = _GAP_PROTOCOL | {
+    "method": "maml_meta_curvature_per_step", "steps": 70_000, "inner_steps": 10, "queries": 50,
+    "inner_clip": 10.0, "outer_rate": 4e-3, "cosine": True, "eval_every": 5000,
+}  # fmt: skip
+
+# By kind of run and the start of the method's name: the winners of one grid on validation tasks.
+# Presets and flags override them.
+TUNED: dict[str, Presets] = {
+    "sinusoid": {
+        "caml": {"inner_rate": 0.001, "extra_step_scale": 0.25},
+        "maml": {"outer_rate": 5e-3},
+    },
+}
 
 SINUSOID: Presets = {
     f"{name}_{shots}shot": values | {"shots": shots}
@@ -25,7 +37,7 @@ COMPLETE: Presets = {
     f"{order}_{shots}": {"data": "celeb_a", "shots": shots, "ordered": order == "ordered"}
     for order in ("random", "ordered")
     for shots in (10, 100)
-}
+} | {"cpu": {"steps": 1000, "meta_batch": 8, "queries": 256, "eval_tasks": 500}}
 
 _PAPERS = {"head": "per_class", "transductive": True, "inner_steps": 5, "eval_inner_steps": 10}
 _CAML = _PAPERS | {
@@ -53,7 +65,14 @@ CLASSIFY: Presets = {
         ("tiered_imagenet", 1, 130_000),
         ("tiered_imagenet", 5, 200_000),
     ]
-} | {"omniglot": {"data": "omniglot", "rotations": True, "crop": True, "steps": 4000}}
+} | {
+    "omniglot": {"data": "omniglot", "rotations": True, "crop": True, "steps": 4000},
+    "cifar_fs": {
+        "data": "cifar_fs", "pretrain_steps": 6000, "flip": True, "crop": True, "steps": 600,
+        "meta_batch": 4, "outer_rate": 3e-4, "eval_every": 150, "val_tasks": 200,
+        "eval_tasks": 2000, "transductive": True,
+    },
+}  # fmt: skip
 
 GRAPH: Presets = {
     f"{ways}way_{shots}shot": {"ways": ways, "shots": shots} for ways in (2, 5) for shots in (1, 5)

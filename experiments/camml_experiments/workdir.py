@@ -26,10 +26,10 @@ def write_text(path: Path, text: str) -> None:
 
 
 @contextlib.contextmanager
-def locked(workdir: Path) -> Iterator[None]:
+def locked(workdir: Path, wait: bool = False) -> Iterator[None]:
     workdir.mkdir(parents=True, exist_ok=True)
     try:
-        held = filelock.FileLock(workdir / _LOCK).acquire(blocking=False)
+        held = filelock.FileLock(workdir / _LOCK).acquire(blocking=wait)
     except filelock.Timeout:
         raise ValueError(f"{workdir} is in use by another run") from None
     with held:
