@@ -36,26 +36,51 @@ def kernel(name, small):
 
 def large_inputs(name, shape, small):
     """256 MiB an array, five times an H100's L2 cache, and an odd number of rows."""
-    return operations.inputs(name, 2 ** (12 if small else 26) // np.prod(shape) + 1, *shape, shared=True)
+    return operations.inputs(
+        name, 2 ** (12 if small else 26) // np.prod(shape) + 1, *shape, shared=True
+    )
 
 
 def accuracy(small, name):
     rows = []
-    cases = [(shape, "float32") for shape in (*SHAPES, (3, 42))] + [(SHAPES[0], "bfloat16"), (SHAPES[3], "bfloat16")]
+    cases = [(shape, "float32") for shape in (*SHAPES, (3, 42))] + [
+        (SHAPES[0], "bfloat16"),
+        (SHAPES[3], "bfloat16"),
+    ]
     for shape, dtype in cases[:1] if small else cases:
-        *vectors, k = operations.inputs(name, 77 if small else 20_011, *shape, True, secrets.randbits(32))
-        args = (*(jnp.asarray(v, dtype) for v in vectors[:-1]), jnp.asarray(2 * vectors[-1], dtype), jnp.asarray(k))
+        *vectors, k = operations.inputs(
+            name, 77 if small else 20_011, *shape, True, secrets.randbits(32)
+        )
+        args = (
+            *(jnp.asarray(v, dtype) for v in vectors[:-1]),
+            jnp.asarray(2 * vectors[-1], dtype),
+            jnp.asarray(k),
+        )
         errors = {}
         ours = operations.jax_orders(kernel(name, small), args)
         exact = operations.jax_orders(operations.ours(name, implementation="xla"), args)
         for order, (f, given), (truth, _) in zip(operations.ORDERS, ours, exact, strict=True):
             results = jax.device_get(jax.tree.leaves(jax.jit(f)(*given)))
             with jax.enable_x64():
-                truths = jax.tree.leaves(jax.jit(truth)(*jax.tree.map(lambda a: np.asarray(a, float), given)))
-            pairs = [(np.asarray(r, float), np.asarray(t)) for r, t in zip(results, truths, strict=True)]
-            errors[order] = float(np.max([np.linalg.norm(r - t) / np.linalg.norm(t) for r, t in pairs]))
+                truths = jax.tree.leaves(
+                    jax.jit(truth)(*jax.tree.map(lambda a: np.asarray(a, float), given))
+                )
+            pairs = [
+                (np.asarray(r, float), np.asarray(t)) for r, t in zip(results, truths, strict=True)
+            ]
+            errors[order] = float(
+                np.max([np.linalg.norm(r - t) / np.linalg.norm(t) for r, t in pairs])
+            )
         worst = float(np.max([*errors.values()]))
-        rows.append({"check": name, "shape": shape, "dtype": dtype, "passed": worst < TOLERANCES[dtype], **errors})
+        rows.append(
+            {
+                "check": name,
+                "shape": shape,
+                "dtype": dtype,
+                "passed": worst < TOLERANCES[dtype],
+                **errors,
+            }
+        )
     return lambda: rows
 
 
@@ -72,18 +97,25 @@ def kernel_times(small, name, shape):
     runs = {
         (form, order): (timing.compiled(f, *given)[0], given)
         for form, function in forms.items()
-        for order, (f, given) in zip(operations.ORDERS, operations.jax_orders(function, args), strict=True)
+        for order, (f, given) in zip(
+            operations.ORDERS, operations.jax_orders(function, args), strict=True
+        )
     }
     copy = timing.compiled(jnp.negative, args[-2])[0]
 
     def measure():
         bandwidth = 2 * args[-2].nbytes / timing.seconds(lambda: copy(args[-2]), budget=0.1)
-        rows = {order: {"job": f"{name} {shape[0]}x{shape[1]} {order}"} for order in operations.ORDERS}
+        rows = {
+            order: {"job": f"{name} {shape[0]}x{shape[1]} {order}"} for order in operations.ORDERS
+        }
         for (form, order), (run, given) in runs.items():
             seconds = timing.seconds(functools.partial(run, *given), budget=0.1)
             if form == "pallas":
                 moved = sum(a.nbytes for a in jax.tree.leaves((given, run(*given))))
-                rows[order] |= {"copy GB/s": bandwidth / 1e9, "% of copy": 100 * moved / seconds / bandwidth}
+                rows[order] |= {
+                    "copy GB/s": bandwidth / 1e9,
+                    "% of copy": 100 * moved / seconds / bandwidth,
+                }
             rows[order][f"{form} ms"] = 1e3 * seconds
         return list(rows.values())
 
@@ -102,8 +134,14 @@ def geoopt_times(small, cases, compiling):
 
     runs = {}
     for name, shape in cases:
-        function = torch.compile(operations.geoopt(name), dynamic=False) if compiling else operations.geoopt(name)
-        orders = operations.torch_orders(function, large_inputs(name, shape, small), "cpu" if small else "cuda")
+        function = (
+            torch.compile(operations.geoopt(name), dynamic=False)
+            if compiling
+            else operations.geoopt(name)
+        )
+        orders = operations.torch_orders(
+            function, large_inputs(name, shape, small), "cpu" if small else "cuda"
+        )
         # torch.compile has no second derivatives.
         for order, run in zip(operations.ORDERS[: 2 if compiling else 3], orders, strict=False):
             runs[f"{name} {shape[0]}x{shape[1]} {order}"] = run
@@ -124,15 +162,29 @@ def geoopt_times(small, cases, compiling):
 def step_settings(small, backbone, method):
     from benchmarks import steps
 
-    sizes = {"width": 32, "inner_steps": 1, "queries": 1, "meta_batch": 1} if small else MODELS[backbone]
-    return steps.like_pytorch(backbone=backbone, method=method, **sizes), (16, 16, 3) if small else (84, 84, 3)
+    sizes = (
+        {"width": 32, "inner_steps": 1, "queries": 1, "meta_batch": 1}
+        if small
+        else MODELS[backbone]
+    )
+    return steps.like_pytorch(backbone=backbone, method=method, **sizes), (
+        16,
+        16,
+        3,
+    ) if small else (84, 84, 3)
 
 
 def our_step(small, backbone, method):
     from benchmarks import steps
 
     step = steps.Step(*step_settings(small, backbone, method), repeats=2)
-    return lambda: [{"job": f"{backbone} {method} step", "auto ms": 1e3 * step.seconds(0.5), "compile s": step.compile_seconds}]
+    return lambda: [
+        {
+            "job": f"{backbone} {method} step",
+            "auto ms": 1e3 * step.seconds(0.5),
+            "compile s": step.compile_seconds,
+        }
+    ]
 
 
 def pytorch_steps(small, cases):
@@ -144,9 +196,14 @@ def pytorch_steps(small, cases):
 
     def measure():
         for backbone, method in cases:
-            step = torch_steps.meta_step(*step_settings(small, backbone, method), "cpu" if small else "cuda")
+            step = torch_steps.meta_step(
+                *step_settings(small, backbone, method), "cpu" if small else "cuda"
+            )
             step(), step()
-            yield {"job": f"{backbone} {method} step", "geoopt ms": 1e3 * timing.seconds(step, torch_wait(small), 1.5)}
+            yield {
+                "job": f"{backbone} {method} step",
+                "geoopt ms": 1e3 * timing.seconds(step, torch_wait(small), 1.5),
+            }
 
     return measure
 
@@ -177,13 +234,20 @@ def main():
     cut = slice(1 if options.small else None)
     models = [(backbone, method) for backbone in list(MODELS)[cut] for method in ("maml", "caml")]
     jobs = [(our_step, *model) for model in models] + [(pytorch_steps, models)]
-    jobs += [(accuracy, name) for name in KERNELS[cut]] + [(kernel_times, *case) for case in TIMED[cut]]
+    jobs += [(accuracy, name) for name in KERNELS[cut]] + [
+        (kernel_times, *case) for case in TIMED[cut]
+    ]
     jobs += [(geoopt_times, TIMED[cut], False)]
     jobs += [(geoopt_times, [(name, SHAPES[0])], True) for name in KERNELS[cut]]
     jobs = [job for job in jobs if options.only in f"{job[0].__name__}{job[1:]}"]
     context = multiprocessing.get_context("spawn")
     with context.Manager() as manager:
-        shared = options.small, manager.Barrier(len(jobs), timeout=400), manager.Lock(), manager.list()
+        shared = (
+            options.small,
+            manager.Barrier(len(jobs), timeout=400),
+            manager.Lock(),
+            manager.list(),
+        )
         workers = [context.Process(target=work, args=(job, *shared)) for job in jobs]
         for worker in workers:
             worker.start()
@@ -196,11 +260,26 @@ def main():
         times.setdefault(row["job"], {}).update(row)
     device = jax.devices()[0].device_kind
     options.out.parent.mkdir(parents=True, exist_ok=True)
-    options.out.write_text(json.dumps({"device": device, "jax": jax.__version__, "checks": checks, "times": [*times.values()]}, indent=1))
+    options.out.write_text(
+        json.dumps(
+            {
+                "device": device,
+                "jax": jax.__version__,
+                "checks": checks,
+                "times": [*times.values()],
+            },
+            indent=1,
+        )
+    )
     timing.table([times[job] for job in sorted(times)])
     for dtype in TOLERANCES:
-        errors = [row[order] for row in checks if row.get("dtype") == dtype for order in operations.ORDERS]
-        print(f"{dtype}: {len(errors)} comparisons with float64, worst error {np.max(errors, initial=0):.1e}")
+        errors = [
+            row[order] for row in checks if row.get("dtype") == dtype for order in operations.ORDERS
+        ]
+        print(
+            f"{dtype}: {len(errors)} comparisons with float64,",
+            f"worst error {np.max(errors, initial=0):.1e}",
+        )
     failed = [row for row in checks if not row["passed"]]
     print(device, *failed or ["all checks passed"], sep="\n")
     sys.exit(bool(failed) or any(worker.exitcode for worker in workers))

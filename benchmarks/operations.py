@@ -1,7 +1,8 @@
 """Geometry operations in each library, and their value, gradient and gradient of gradient.
 
-In the arguments, x and y are points, u and v vectors, r a scalar for each row, m a matrix, and X a
-set of 16 points for each row. Every library differentiates in all arguments and in curvature.
+In the arguments, x and y are points, u and v vectors, r a scalar for each row, m a matrix, X
+sets of 16 points, P one set with √rows points, and C 8 points for each factor.
+Every library differentiates in all arguments and in curvature.
 """
 
 import numpy as np
@@ -14,7 +15,9 @@ ARGUMENTS = {
     "parallel_transport0": "xv", "parallel_transport0back": "xv", "lambda_x": "x", "inner": "xuv",
     "norm": "xv", "egrad2rgrad": "xv", "project": "x", "retr": "xv", "geodesic": "rxy",
     "geodesic_unit": "rxv", "antipode": "x", "dist2plane": "xyv", "weighted_midpoint": "X",
-    "inv_sproj": "x", "sproj": "x", "change_curvature": "x",
+    "inv_sproj": "x", "sproj": "x", "change_curvature": "x", "pairwise_dist": "PP",
+    "mobius_fn_apply": "x", "hyperplane_logits": "xCC", "wrapped_normal_log_prob": "xy",
+    "wrapped_normal_sample": "x", "frechet_mean": "X",
 }  # fmt: skip
 
 
@@ -25,6 +28,7 @@ def inputs(name, rows, factors, dim, shared=False, seed=0):
     def draw(letter, last):
         lead = (rows, factors) if last or not shared else (factors,)
         shape = {"r": lead, "m": (dim, dim), "X": (16, max(rows // 16, 1), factors, dim)}
+        shape |= {"P": (int(rows**0.5), factors, dim), "C": (factors, 8, dim)}
         values = rng.random(shape.get(letter, (*lead, dim)), np.float32)
         return values if letter == "r" else (values - 0.5) * np.float32(dim**-0.5)
 
@@ -33,35 +37,53 @@ def inputs(name, rows, factors, dim, shared=False, seed=0):
 
 
 def ours(name, **options):
+    import jax
+
     from camml_jax import geometry
 
+    key = jax.random.key(0)
     special = {
         "weighted_midpoint": lambda xs, k: geometry.weighted_midpoint(xs, None, k),
         "change_curvature": lambda x, k: geometry.change_curvature(x, k, k / 2),
+        "frechet_mean": lambda xs, k: geometry.frechet_mean(xs, None, k),
+        "mobius_fn_apply": lambda x, k: geometry.mobius_fn_apply(lambda v: v * v, x, k),
+        "wrapped_normal_log_prob": lambda x, y, k: geometry.wrapped_normal_log_prob(x, y, 0.5, k),
+        "wrapped_normal_sample": lambda x, k: geometry.wrapped_normal_sample(key, x, 0.1, k),
     }
     return special.get(name) or (lambda *args: getattr(geometry, name)(*args, **options))
 
 
 def geoopt(name):
+    """Returns `None` for an operation that it lacks."""
     from geoopt.manifolds.stereographic import math as m
 
     def call(*args):
         *arrays, k = args
         k = k[:, None]
-        arrays = [a[..., None] if c == "r" else a for c, a in zip(ARGUMENTS[name], arrays, strict=True)]
+        arrays = [
+            a[..., None] if c == "r" else a for c, a in zip(ARGUMENTS[name], arrays, strict=True)
+        ]
         special = {
             "rebase": lambda x, y, v: m.logmap(y, m.expmap(x, v, k=k), k=k),
             "dist2": lambda x, y: m.dist(x, y, k=k, keepdim=True) ** 2,
             "retr": lambda x, v: m.project(x + v, k=k),
             "weighted_midpoint": lambda xs: m.weighted_midpoint(xs, k=k, reducedim=[0]),
             "change_curvature": lambda x: m.expmap0(m.logmap0(x, k=k), k=k / 2),
+            "pairwise_dist": lambda x, y: m.dist(x[:, None], y, k=k, keepdim=True),
+            "mobius_fn_apply": lambda x: m.mobius_fn_apply(lambda v: v * v, x, k=k),
+            "hyperplane_logits": lambda x, p, a: (
+                m.lambda_x(p, k=k[:, None], keepdim=True)
+                * m.dist2plane(
+                    x[..., None, :], p, a, k=k[:, None], keepdim=True, signed=True, scaled=True
+                )
+            ),
         }
         if name in special:
             return special[name](*arrays)
         scalar = name in ("dist", "dist0", "lambda_x", "inner", "norm", "dist2plane")
         return getattr(m, name)(*arrays, k=k, **({"keepdim": True} if scalar else {}))
 
-    return call
+    return None if name.startswith(("wrapped", "frechet")) else call
 
 
 def hyperbolix(name):
@@ -112,7 +134,10 @@ def jax_orders(function, args):
 
     result = jax.eval_shape(function, *args)
     noise = np.random.default_rng(1).random(result.shape, np.float32) - 0.5
-    cotangent, directions = jax.device_put(noise.astype(result.dtype)), tuple(a[::-1] for a in args)
+    cotangent, directions = (
+        jax.device_put(noise.astype(result.dtype)),
+        tuple(jax.device_put(np.asarray(a)[::-1]) for a in args),
+    )
     return (function, args), (gradient, (args, cotangent)), (second, (args, cotangent, directions))
 
 
@@ -127,7 +152,9 @@ def torch_orders(function, arrays, device="cpu"):
             return function(*args)
 
     def gradient(create_graph=False):
-        return torch.autograd.grad(function(*args), args, cotangent, create_graph=create_graph, allow_unused=True)
+        return torch.autograd.grad(
+            function(*args), args, cotangent, create_graph=create_graph, allow_unused=True
+        )
 
     def second():
         pairs = [(g, d) for g, d in zip(gradient(True), directions, strict=True) if g is not None]

@@ -11,10 +11,9 @@ rows() {
         echo "--preset=caml_2x40_${shots}shot --method=$method --seed=$seed" \
           "--workdir=$out/${shots}shot-2x40-$method-$seed"
       done
-      for method in gap maml control; do
-        echo "--preset=gap_${shots}shot --method=$method --seed=$seed" \
-          "--workdir=$out/${shots}shot-gap_protocol-$method-$seed"
-      done
+    done
+    for method in gap maml control; do
+      echo "--preset=gap_${shots}shot --method=$method --workdir=$out/${shots}shot-gap_protocol-$method"
     done
     for method in caml maml control; do
       echo "--preset=caml_3x80_${shots}shot --method=$method --workdir=$out/${shots}shot-3x80-$method"

@@ -24,7 +24,9 @@ def episodes(settings, shape):
     if settings.kind == "complete":
         return PixelEpisodes.of(images, len(images), side, settings.shots, settings.queries)
     sizes = {"ways": settings.ways, "shots": settings.shots, "queries": settings.queries}
-    return ImageEpisodes.of(images, ClassSampler.create(np.arange(1600) % 50, range(50), "train", **sizes))
+    return ImageEpisodes.of(
+        images, ClassSampler.create(np.arange(1600) % 50, range(50), "train", **sizes)
+    )
 
 
 class Step:
@@ -37,10 +39,16 @@ class Step:
 
         def updates(state, source, staged):
             staged = jax.tree.map(lambda x: x.reshape(repeats, -1, *x.shape[1:]), staged)
-            return lax.scan(lambda s, own: recipe.learner.meta_step(s, jax.vmap(source.draw)(own)), state, staged)
+            return lax.scan(
+                lambda s, own: recipe.learner.meta_step(s, jax.vmap(source.draw)(own)),
+                state,
+                staged,
+            )
 
         self.state = jax.jit(recipe.init)(self.keys[0])
-        self.run, self.compile_seconds = timing.compiled(updates, self.state, self.source, self.source.stage(self.keys))
+        self.run, self.compile_seconds = timing.compiled(
+            updates, self.state, self.source, self.source.stage(self.keys)
+        )
 
     def __call__(self):
         return self.run(self.state, self.source, self.source.stage(self.keys))

@@ -37,7 +37,17 @@ def table(rows):
     columns = list(dict.fromkeys(key for row in rows for key in row))
 
     def cell(value):
-        return f"{value:.0f}" if isinstance(value, float) and value >= 1000 else f"{value:.3g}" if isinstance(value, float) else str(value)
+        return (
+            f"{value:.0f}"
+            if isinstance(value, float) and value >= 1000
+            else f"{value:.3g}"
+            if isinstance(value, float)
+            else str(value)
+        )
 
-    lines = [columns, ["---"] * len(columns), *([cell(row.get(c, "")) for c in columns] for row in rows)]
+    lines = [
+        columns,
+        ["---"] * len(columns),
+        *([cell(row.get(c, "")) for c in columns] for row in rows),
+    ]
     print("\n".join(f"| {' | '.join(line)} |" for line in lines), flush=True)

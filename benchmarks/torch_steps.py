@@ -45,7 +45,10 @@ def _parameters(network, widths, inputs, factors):
     for i, (before, width) in enumerate(zip([inputs, *widths], widths, strict=False)):
         if network == "mlp":
             p |= {f"{i}": torch.randn(width, before) * 0.05, f"{i}.bias": torch.zeros(width)}
-        shapes = {"conv4": [(before, 3)], "resnet12": [(before, 3), (width, 3), (width, 3), (before, 1)]}
+        shapes = {
+            "conv4": [(before, 3)],
+            "resnet12": [(before, 3), (width, 3), (width, 3), (before, 1)],
+        }
         for j, (fan_in, size) in enumerate(shapes.get(network, [])):
             p[f"{i}.{j}"] = torch.randn(width, fan_in, size, size) * 0.05
             p |= {f"{i}.{j}.scale": torch.ones(width), f"{i}.{j}.bias": torch.zeros(width)}
@@ -60,17 +63,25 @@ def meta_step(settings, shape, device="cpu"):
         layer, widths, outputs, ways = _dense_layer, [settings.width] * settings.depth, shape[1], 1
     else:
         layer = _conv_block if network == "conv4" else _residual_block
-        widths = [settings.width * n // 2 for n in ((2,) * 4 if network == "conv4" else (2, 5, 10, 20))]
+        widths = [
+            settings.width * n // 2 for n in ((2,) * 4 if network == "conv4" else (2, 5, 10, 20))
+        ]
         outputs = ways = settings.ways
-    params = _parameters(network, widths, shape[0 if network == "mlp" else 2], settings.factors * curved)
-    params["head"] = 0.05 * torch.randn(outputs, widths[-1] * ((shape[0] // 16) ** 2 if network == "conv4" else 1))
+    params = _parameters(
+        network, widths, shape[0 if network == "mlp" else 2], settings.factors * curved
+    )
+    params["head"] = 0.05 * torch.randn(
+        outputs, widths[-1] * ((shape[0] // 16) ** 2 if network == "conv4" else 1)
+    )
     params = {name: p.to(device).clone().requires_grad_() for name, p in params.items()}
     optimizer = torch.optim.Adam(params.values())
 
     def batch(n):
         if network == "mlp":
             return torch.randn(n, shape[0], device=device), torch.randn(n, outputs, device=device)
-        return torch.randn(n, shape[2], *shape[:2], device=device), torch.arange(n, device=device) % ways
+        return torch.randn(n, shape[2], *shape[:2], device=device), torch.arange(
+            n, device=device
+        ) % ways
 
     def loss(p, x, y):
         for i in range(len(widths)):
@@ -78,7 +89,10 @@ def meta_step(settings, shape, device="cpu"):
         x = x.mean((2, 3)) if network == "resnet12" else x.flatten(1)
         return (F.mse_loss if network == "mlp" else F.cross_entropy)(F.linear(x, p["head"]), y)
 
-    tasks = [(batch(ways * settings.shots), batch(ways * settings.queries)) for _ in range(settings.meta_batch)]
+    tasks = [
+        (batch(ways * settings.shots), batch(ways * settings.queries))
+        for _ in range(settings.meta_batch)
+    ]
 
     def step():
         optimizer.zero_grad()

@@ -26,17 +26,27 @@ def main(flags, grid):
     request = cli.request(SinusoidSettings, presets.SINUSOID, flags, __doc__)
     settings, experiment = request.settings, regression.sinusoids(request)
     axes = {name: values.split(",") for name, values in (axis.split("=") for axis in grid)}
-    points = dict(zip(axes, np.array([*itertools.product(*axes.values())], np.float32).T, strict=True))
+    points = dict(
+        zip(axes, np.array([*itertools.product(*axes.values())], np.float32).T, strict=True)
+    )
     init_key, task_key = jax.random.split(jax.random.key(settings.seed))
 
     def over_grid(function):
         def at(point, state, data):
-            return function(experiment.build(dataclasses.replace(settings, **point), (1, 1)), state, data)
+            return function(
+                experiment.build(dataclasses.replace(settings, **point), (1, 1)), state, data
+            )
 
-        return jax.jit(lambda states, data, **more: lax.map(lambda pair: at(pair[0] | more, pair[1], data), (points, states)))
+        return jax.jit(
+            lambda states, data, **more: lax.map(
+                lambda pair: at(pair[0] | more, pair[1], data), (points, states)
+            )
+        )
 
     states = over_grid(lambda recipe, _, key: recipe.init(key))(None, init_key)
-    train = over_grid(lambda recipe, state, tasks: lax.scan(recipe.learner.meta_step, state, tasks)[0])
+    train = over_grid(
+        lambda recipe, state, tasks: lax.scan(recipe.learner.meta_step, state, tasks)[0]
+    )
     for start in range(0, settings.steps, STRETCH):
         numbers = start * settings.meta_batch + np.arange(STRETCH * settings.meta_batch)
         tasks = experiment.episodes["train"].sample(task_keys(task_key, numbers))

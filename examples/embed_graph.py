@@ -57,7 +57,9 @@ def embed(space, hops, steps):
     params = {"points": points, "k": space.k, "log_scale": jnp.log(hops.mean())}
     rate = optax.cosine_decay_schedule(0.03, steps)
     if any(space.curvatures):
-        optimizer = optim.riemannian_adam(rate, lambda p: {"points": optim.OnProduct(space, p["k"])})
+        optimizer = optim.riemannian_adam(
+            rate, lambda p: {"points": optim.OnProduct(space, p["k"])}
+        )
     else:
         frozen = optax.freeze({"points": False, "k": True, "log_scale": False})
         optimizer = optax.chain(frozen, optim.riemannian_adam(rate, {"points": 0.0}))
@@ -78,9 +80,13 @@ def embed(space, hops, steps):
 def draw(path, space, params, adjacency):
     figure = Figure((4 * min(len(space.dims), 4), 4), layout="constrained")
     panels = figure.subplots(1, min(len(space.dims), 4), squeeze=False)[0]
-    for axes, start, dim, k in zip(panels, np.cumsum([0, *space.dims]), space.dims, params["k"], strict=False):
+    for axes, start, dim, k in zip(
+        panels, np.cumsum([0, *space.dims]), space.dims, params["k"], strict=False
+    ):
         points = np.pad(params["points"][:, start : start + dim], [(0, 0), (0, 1)])[:, :2]
-        axes.add_collection(LineCollection(points[np.transpose(adjacency.nonzero())], linewidths=0.2))
+        axes.add_collection(
+            LineCollection(points[np.transpose(adjacency.nonzero())], linewidths=0.2)
+        )
         axes.plot(*points.T, "k.", markersize=1)
         if k < 0:
             turn = np.linspace(0, 2 * np.pi, 200)
@@ -90,14 +96,19 @@ def draw(path, space, params, adjacency):
 
 
 def main():
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.RawTextHelpFormatter
+    )
     parser.add_argument("graph", type=Path)
     parser.add_argument("--signature", default="H2 x H2 x S2")
     parser.add_argument("--steps", type=int, default=1500)
     parser.add_argument("--picture", default="embedding.png")
     options = parser.parse_args()
     try:
-        space, adjacency = geometry.Product.parse(options.signature), largest_component(options.graph)
+        space, adjacency = (
+            geometry.Product.parse(options.signature),
+            largest_component(options.graph),
+        )
     except (KeyError, OSError, ValueError) as error:
         raise SystemExit(f"error: {error}") from None
     hops = jnp.asarray(csgraph.shortest_path(adjacency, unweighted=True), jnp.float32)

@@ -35,8 +35,8 @@ class Benchmark(NamedTuple):
         boxes = _cub_boxes(listed) if self.cropped else {}
         entries = []
         for file in files.images(listed):
-            *folders, name = "", "", *file.parts
-            if label := self.class_of(folders[-1], "/".join(folders[-2:]), name[:9]):
+            folders, name = file.parts[:-1], file.parts[-1]
+            if label := self.class_of("".join(folders[-1:]), "".join(folders[-2:]), name[:9]):
                 entries.append(Entry(label, file.location, file.read, boxes.get(file.parts[-2:])))
         return entries
 
@@ -69,7 +69,8 @@ def split_classes(names: Iterable[str], seed: int, ways: int) -> dict[str, list[
 
 
 def _plain(name: str) -> str:
-    return re.sub(r"[^a-z0-9]", "", name.lower())
+    """Drops case, punctuation and CUB's numbering, on which copies of a data set differ."""
+    return re.sub(r"^\d+\.|[^a-z0-9]", "", name.lower())
 
 
 @functools.cache
@@ -87,5 +88,10 @@ def _cub_boxes(listed: list[files.File]) -> dict[tuple[str, ...], Box]:
     boxes = {}
     for number, box in tables.get("bounding_boxes.txt", {}).items():
         left, top, width, height = map(float, box.split())
-        boxes[tuple(tables["images.txt"][number].split("/"))] = left, top, left + width, top + height
+        boxes[tuple(tables["images.txt"][number].split("/"))] = (
+            left,
+            top,
+            left + width,
+            top + height,
+        )
     return boxes

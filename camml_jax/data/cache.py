@@ -71,13 +71,19 @@ def _write(target: Path, entries: Sequence[Entry], side: int, channels: int) -> 
     # Rows are sorted, so that a folder and any archive of it give the same episodes.
     order = sorted(range(len(entries)), key=lambda i: entries[i][:2])
     rows = np.argsort(order)
-    images = np.lib.format.open_memmap(target / "images.npy", "w+", np.uint8, (len(entries), *shape))
+    images = np.lib.format.open_memmap(
+        target / "images.npy", "w+", np.uint8, (len(entries), *shape)
+    )
 
     def store(index: int, picture: pictures.Picture) -> None:
-        images[rows[index]] = pictures.decode(picture, entries[index].name, shape, entries[index].box)
+        images[rows[index]] = pictures.decode(
+            picture, entries[index].name, shape, entries[index].box
+        )
 
     with ThreadPoolExecutor() as pool:
-        for start in tqdm.trange(0, len(entries), _DECODED_AT_ONCE, desc="Decoding", delay=2, disable=None):
+        for start in tqdm.trange(
+            0, len(entries), _DECODED_AT_ONCE, desc="Decoding", delay=2, disable=None
+        ):
             indices = range(start, min(start + _DECODED_AT_ONCE, len(entries)))
             # Reading stays in one thread and in order, which a compressed tar needs.
             list(pool.map(store, indices, [entries[i].read() for i in indices]))

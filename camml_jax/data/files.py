@@ -52,7 +52,11 @@ def _read_member(tar: tarfile.TarFile, member: tarfile.TarInfo) -> bytes:
 def _members(path: Path) -> Iterator[tuple[str, int, Callable[[], bytes]]]:
     if path.is_dir():
         for entry in _walk(str(path)):
-            yield Path(entry).relative_to(path).as_posix(), entry.stat().st_size, Path(entry).read_bytes
+            yield (
+                Path(entry).relative_to(path).as_posix(),
+                entry.stat().st_size,
+                Path(entry).read_bytes,
+            )
     elif path.name.lower().endswith(TARS):
         tar = tarfile.open(path)  # noqa: SIM115 (it stays open for the readers)
         for member in filter(tarfile.TarInfo.isfile, tar):
@@ -96,5 +100,7 @@ def images(files: list[File]) -> list[File]:
     """Leaves out documents, and says so. Any other file must turn out to be an image."""
     suffixes = [os.path.splitext(file.parts[-1])[1].lower() for file in files]
     if skipped := [f.location for f, s in zip(files, suffixes, strict=True) if s in _DOCUMENTS]:
-        _log.warning("Skipping %d files that are not images: %s", len(skipped), ", ".join(skipped[:5]))
+        _log.warning(
+            "Skipping %d files that are not images: %s", len(skipped), ", ".join(skipped[:5])
+        )
     return [file for file, suffix in zip(files, suffixes, strict=True) if suffix not in _DOCUMENTS]

@@ -31,7 +31,9 @@ def undirected(senders: np.ndarray, receivers: np.ndarray, nodes: int) -> sparse
 def load(data: str) -> Graph:
     path = Path(data).expanduser()
     if not data or not path.exists():
-        raise FileNotFoundError(f"{data} does not exist" if data else "no data was given: set --data")
+        raise FileNotFoundError(
+            f"{data} does not exist" if data else "no data was given: set --data"
+        )
     return _read_tables(path) if path.is_dir() else _read_npz(path)
 
 
@@ -39,7 +41,9 @@ def _read_npz(path: Path) -> Graph:
     try:
         with np.load(path, allow_pickle=False) as stored:
             parts = tuple(stored[f"features_{part}"] for part in ("data", "indices", "indptr"))
-            features = sparse.csr_array(parts, shape=tuple(stored["features_shape"]), dtype=np.float32)
+            features = sparse.csr_array(
+                parts, shape=tuple(stored["features_shape"]), dtype=np.float32
+            )
             features.check_format()
             adjacency = undirected(stored["senders"], stored["receivers"], features.shape[0])
             labels = stored["labels"].astype(int, casting="same_kind").clip(-1)
@@ -63,7 +67,9 @@ def _rows(path: Path, *leading: str) -> Iterator[tuple[str, list[str]]]:
         reader = csv.reader(io.StringIO(text), delimiter=delimiter, skipinitialspace=True)
         rows = ([cell.strip() for cell in row] for row in reader)
         try:
-            header = next((h for h in ([c.lower() for c in row] for row in rows) if {*leading} <= {*h}), None)
+            header = next(
+                (h for h in ([c.lower() for c in row] for row in rows) if {*leading} <= {*h}), None
+            )
             if header:
                 yield from _body(path, header, leading, ((reader.line_num, row) for row in rows))
                 return
@@ -72,13 +78,20 @@ def _rows(path: Path, *leading: str) -> Iterator[tuple[str, list[str]]]:
     raise ValueError(f"{path} has no header row with the columns {' and '.join(leading)}")
 
 
-def _body(path: Path, header: list[str], leading: tuple, rows: Iterator) -> Iterator[tuple[str, list[str]]]:
+def _body(
+    path: Path, header: list[str], leading: tuple, rows: Iterator
+) -> Iterator[tuple[str, list[str]]]:
     if twice := [name for name in leading if header.count(name) > 1]:
         raise ValueError(f"{path} has two columns called {twice[0]}")
-    order = [*map(header.index, leading), *(i for i, n in enumerate(header) if n and n not in leading)]
+    order = [
+        *map(header.index, leading),
+        *(i for i, n in enumerate(header) if n and n not in leading),
+    ]
     for line, row in rows:
         if any(row[len(header) :]):
-            raise ValueError(f"{path}, row {line} has {len(row)} cells, but the header has {len(header)}")
+            raise ValueError(
+                f"{path}, row {line} has {len(row)} cells, but the header has {len(header)}"
+            )
         if any(row) and [cell.lower() for cell in row] != header:
             yield f"{path}, row {line}", [row[i] if i < len(row) else "" for i in order]
 
@@ -93,7 +106,9 @@ def read_edges(path: Path) -> Iterator[tuple[str, str, str]]:
 
 def _number(cell: str, place: str) -> float:
     if re.fullmatch(r"[-+]?[1-9]\d{0,2},\d{3}", cell):
-        raise ValueError(f"{place}: {cell!r} may be a decimal or thousands; write numbers with a point")
+        raise ValueError(
+            f"{place}: {cell!r} may be a decimal or thousands; write numbers with a point"
+        )
     try:
         if math.isfinite(number := float(cell.replace(",", "."))):
             return number
@@ -119,7 +134,9 @@ def _read_tables(folder: Path) -> Graph:
                 columns.append(column)
         starts.append(len(values))
     if not width:
-        raise ValueError(f"{files['nodes.csv']} needs nodes, and a column of features after id and label")
+        raise ValueError(
+            f"{files['nodes.csv']} needs nodes, and a column of features after id and label"
+        )
 
     ends = array.array("i")
     for place, *pair in read_edges(files["edges.csv"]):

@@ -19,7 +19,9 @@ _SPLIT_NAMES = {name: name for name in SPLITS} | {"valid": "val", "validation": 
 _COPIED_BYTES = 2**31
 
 
-def load_classes(data: str, side: int = 0, channels: int = 0, *, seed: int = 0, ways: int = 5) -> dict[str, ImageSet]:
+def load_classes(
+    data: str, side: int = 0, channels: int = 0, *, seed: int = 0, ways: int = 5
+) -> dict[str, ImageSet]:
     """Returns the splits that `data` has, or three of them if it has none of its own.
 
     `side` and `channels` of 0 keep the data's own where that makes sense.
@@ -58,13 +60,17 @@ def load_pictures(data: str, side: int, seed: int = 0) -> dict[str, np.ndarray]:
     else:
         splits = _own_splits(_existing(data), side, 3, labelled=False)
     if "" not in splits:
-        return {split: found.images[found.labels >= 0] if found.labels.min() < 0 else found.images
-                for split, found in splits.items()}  # fmt: skip
+        return {
+            split: found.images[found.labels >= 0] if found.labels.min() < 0 else found.images
+            for split, found in splits.items()
+        }
     images = splits[""].images
     if len(images) < len(SPLITS):
         raise ValueError(f"{data} has {len(images)} images, and three splits need at least 3")
     held_out = max(len(images) // 10, 1)
-    parts = np.split(np.random.default_rng(seed).permutation(len(images)), [-2 * held_out, -held_out])
+    parts = np.split(
+        np.random.default_rng(seed).permutation(len(images)), [-2 * held_out, -held_out]
+    )
     return {split: images[np.sort(part)] for split, part in zip(SPLITS, parts, strict=True)}
 
 
@@ -77,7 +83,9 @@ def _existing(data: str) -> Path:
 
 
 def _benchmark(benchmark: Benchmark, path: str, side: int, channels: int) -> dict[str, ImageSet]:
-    benchmark = benchmark._replace(side=side or benchmark.side, channels=channels or benchmark.channels)
+    benchmark = benchmark._replace(
+        side=side or benchmark.side, channels=channels or benchmark.channels
+    )
     if path:
         root = _existing(path)
 
@@ -85,15 +93,21 @@ def _benchmark(benchmark: Benchmark, path: str, side: int, channels: int) -> dic
             # Omniglot comes as two archives, and mini-ImageNet often as three.
             inner = [p for p in sorted(root.glob("*")) if p.name.lower().endswith(files.ARCHIVES)]
             whole = root.is_file() or not inner or any(p.is_dir() for p in root.iterdir())
-            listed = [file for part in ([root] if whole else inner) for file in files.everything(part)]
+            listed = [
+                file for part in ([root] if whole else inner) for file in files.everything(part)
+            ]
             if not (found := benchmark.entries(listed)):
                 raise ValueError(f"{path} has no images of {benchmark.name}'s classes")
             return found
 
         state = files.fingerprint(root)
-        found = cache.decoded((root.resolve(), benchmark), state, entries, benchmark.side, benchmark.channels)
+        found = cache.decoded(
+            (root.resolve(), benchmark), state, entries, benchmark.side, benchmark.channels
+        )
     elif benchmark.tfds:
-        found = tfds.images(tfds.prepared(benchmark.tfds), ["train", "test"], benchmark.side, benchmark)
+        found = tfds.images(
+            tfds.prepared(benchmark.tfds), ["train", "test"], benchmark.side, benchmark
+        )
     else:
         raise ValueError(f"TFDS lacks {benchmark.name}: give --data={benchmark.name}:PATH")
     present, splits = {*found.names}, {}
@@ -116,22 +130,33 @@ def _own_splits(path: Path, side: int, channels: int, labelled: bool = True) -> 
     if twice := next((found for found in children.values() if len(found) > 1), None):
         raise ValueError(f"{twice[0]} and {twice[1]} are the same split: remove one")
     if children:
-        splits = {split: _read(found[0], side, channels, labelled) for split, found in children.items()}
+        splits = {
+            split: _read(children[split][0], side, channels, labelled)
+            for split in SPLITS
+            if split in children
+        }
         if len({found.images.shape[1:] for found in splits.values()}) > 1:
             return _own_splits(path, side or cache.DEFAULT_SIDE, channels or 3, labelled)
         return splits
 
-    found, inside = _read(path, side, channels, labelled), collections.defaultdict(dict)
+    found = _read(path, side, channels, labelled)
+    inside: dict[str, dict[str, str]] = collections.defaultdict(dict)
     for name in found.names:
         first, _, rest = name.partition("/")
         inside[_SPLIT_NAMES.get(first.lower(), "")][name] = rest
-    return {"": found} if "" in inside else {split: _keep(found, names) for split, names in inside.items()}
+    return (
+        {"": found}
+        if "" in inside
+        else {split: _keep(found, names) for split, names in inside.items()}
+    )
 
 
 def _read(path: Path, side: int, channels: int, labelled: bool) -> ImageSet:
     if path.suffix.lower() != ".npz":
         entries = functools.partial(folder_entries, path, labelled)
-        return cache.decoded((path.resolve(), labelled), files.fingerprint(path), entries, side, channels or 3)
+        return cache.decoded(
+            (path.resolve(), labelled), files.fingerprint(path), entries, side, channels or 3
+        )
     found = _read_npz(path, labelled)
     height, width, depth = found.images.shape[1:]
     if height == width == (side or width) and depth == (channels or depth) and depth in (1, 3):
@@ -139,7 +164,11 @@ def _read(path: Path, side: int, channels: int, labelled: bool) -> ImageSet:
 
     def resized() -> list[Entry]:
         return [
-            Entry(found.names[label], f"{path}[{i:09}]", functools.partial(found.images.__getitem__, i))
+            Entry(
+                found.names[label],
+                f"{path}[{i:09}]",
+                functools.partial(found.images.__getitem__, i),
+            )
             for i, label in enumerate(found.labels)
         ]
 
@@ -153,7 +182,7 @@ def folder_entries(path: Path, labelled: bool = True) -> list[Entry]:
     if not found:
         raise ValueError(f"{path} holds no images")
     folders = [file.parts[:-1] for file in found]
-    wrapping = len(os.path.commonprefix(folders))  # type: ignore[arg-type]
+    wrapping = len(Path(os.path.commonpath(["/".join(parts) for parts in {*folders}])).parts)
     if labelled and (loose := next((f for f in found if len(f.parts) == wrapping + 1), None)):
         if wrapping == 0 or len({*folders}) > 1:
             raise ValueError(f"{loose.location} is not in a class's folder")
@@ -168,10 +197,14 @@ def _read_npz(path: Path, labelled: bool) -> ImageSet:
             labels = stored["labels"] if labelled else np.zeros(len(images), int)
             names = stored["class_names"] if labelled and "class_names" in stored else None
     except (KeyError, ValueError, OSError, EOFError, zipfile.BadZipFile) as error:
-        raise ValueError(f"{path} is not an .npz file of plain `images` and `labels`: {error}") from None
+        raise ValueError(
+            f"{path} is not an .npz file of plain `images` and `labels`: {error}"
+        ) from None
     images = images[..., None] if images.ndim == 3 else images
     if images.dtype != np.uint8 or images.ndim != 4 or images.shape[3] > 4 or not images.size:
-        raise ValueError(f"{path}: `images` must be uint8 [n, h, w, channels], not {images.dtype} {images.shape}")
+        raise ValueError(
+            f"{path}: `images` must be uint8 [n, h, w, channels], not {images.dtype} {images.shape}"
+        )
     if labels.shape != images.shape[:1]:
         raise ValueError(f"{path} has {len(images)} images, but `labels` has shape {labels.shape}")
     values, indices = np.unique(labels, return_inverse=True)

@@ -46,16 +46,22 @@ def size(picture: Picture, name: str) -> tuple[int, int]:
         return image.size
 
 
-def decode(picture: Picture, name: str, shape: tuple[int, ...], box: Box | None = None) -> np.ndarray:
+def decode(
+    picture: Picture, name: str, shape: tuple[int, ...], box: Box | None = None
+) -> np.ndarray:
     """Returns pixels `[height, width, channels]`: upright, on white, and stretched to fit."""
     with _opened(picture, name) as opened:
         image = ImageOps.exif_transpose(opened)
         if image.mode.startswith("I"):  # Pillow would clip 16 bits to 8, not scale them
             image = Image.fromarray((np.asarray(image) / 257).round().clip(0, 255).astype(np.uint8))
         if image.has_transparency_data:
-            image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
+            image = Image.alpha_composite(
+                Image.new("RGBA", image.size, "white"), image.convert("RGBA")
+            )
         image = (image.crop(box) if box else image).convert("L" if shape[2] == 1 else "RGB")
-        return np.asarray(image.resize((shape[1], shape[0]), Image.Resampling.LANCZOS)).reshape(shape)
+        return np.asarray(image.resize((shape[1], shape[0]), Image.Resampling.LANCZOS)).reshape(
+            shape
+        )
 
 
 def read(image: Entry | str | os.PathLike | np.ndarray, shape: tuple[int, ...]) -> np.ndarray:

@@ -63,7 +63,9 @@ def images(
                     box = left * width, top * height, right * width, bottom * height
                 read = functools.partial(lambda source, i: source[i]["image"], source, index)
                 if kept := benchmark.class_of(label) if benchmark else label or split:
-                    found.append(pictures.Entry(kept, f"{builder.name} {split} {index:09}", read, box))
+                    found.append(
+                        pictures.Entry(kept, f"{builder.name} {split} {index:09}", read, box)
+                    )
         return found
 
     source = builder.data_dir, tuple(splits), benchmark

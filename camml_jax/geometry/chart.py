@@ -7,7 +7,7 @@ from jax.typing import ArrayLike
 
 from camml_jax.geometry.metric import lambda_x
 from camml_jax.geometry.operation import Scalar, Vector, prepare, rowwise, widen
-from camml_jax.geometry.scalars import EDGE_MARGIN, at_least, dot, positive
+from camml_jax.geometry.scalars import EDGE_MARGIN, at_least, dot, eps, positive
 
 
 def _margin(dtype: jnp.dtype) -> float:
@@ -66,4 +66,4 @@ def sproj(x: ArrayLike, k: ArrayLike) -> Array:
     args, dtype = prepare({"x": x}, {"k": k})
     ambient = widen(args["x"])
     factor = 1 + _inverse_radius(args["k"]) * ambient[..., -1]
-    return (ambient[..., :-1] * (1 / at_least(factor, jnp.finfo(factor).eps))[..., None]).astype(dtype)
+    return (ambient[..., :-1] * (1 / at_least(factor, eps(factor)))[..., None]).astype(dtype)

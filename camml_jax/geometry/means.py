@@ -54,20 +54,20 @@ def weighted_midpoint(xs: ArrayLike, weights: ArrayLike | None, k: ArrayLike) ->
 
     `weights` are `None`, `[n]` or `[n, ...]`, and not negative. All zero gives the origin.
     """
-    xs, weights, k, dtype = _weighted_set(xs, weights, k)
-    return _midpoint(xs, weights, k).astype(dtype)
+    points, shares, curvature, dtype = _weighted_set(xs, weights, k)
+    return _midpoint(points, shares, curvature).astype(dtype)
 
 
 @functools.partial(jax.jit, static_argnames="segments")
 def segment_midpoint(
     xs: ArrayLike, weights: ArrayLike | None, k: ArrayLike, *, ids: Array, segments: int
 ) -> Array:
-    """Returns `[segments, ..., dim]`: the `weighted_midpoint` of the points with each of `ids[n]`."""
-    xs, weights, k, dtype = _weighted_set(xs, weights, k)
+    """Returns the `weighted_midpoint` of each segment of points, as `[segments, ..., dim]`."""
+    points, shares, curvature, dtype = _weighted_set(xs, weights, k)
     add_up = functools.partial(jax.ops.segment_sum, segment_ids=ids, num_segments=segments)
-    totals = add_up(weights)[ids]
-    weights /= jnp.where(totals == 0, 1, totals)
-    return _midpoint(xs, weights, k, add_up, lambda centres: centres[ids]).astype(dtype)
+    totals = add_up(shares)[ids]
+    shares /= jnp.where(totals == 0, 1, totals)
+    return _midpoint(points, shares, curvature, add_up, lambda centres: centres[ids]).astype(dtype)
 
 
 @functools.partial(jax.jit, static_argnames="max_steps")
@@ -110,4 +110,6 @@ def _frechet_mean(xs: Array, weights: Array, k: Array, max_steps: int) -> Array:
         damping = eps(value) * jnp.eye(len(value), dtype=value.dtype)
         return jnp.linalg.solve(jax.jacfwd(linear)(jnp.zeros_like(value)) - damping, value)
 
-    return lax.custom_root(residual, lax.stop_gradient(_midpoint(xs, weights, k)), iterate, solve_linear)
+    return lax.custom_root(
+        residual, lax.stop_gradient(_midpoint(xs, weights, k)), iterate, solve_linear
+    )

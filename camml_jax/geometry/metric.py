@@ -97,9 +97,13 @@ def pairwise_dist2(x: ArrayLike, y: ArrayLike, k: ArrayLike) -> Scalar:
 def _pairwise(distance: Operation, x: ArrayLike, y: ArrayLike, k: ArrayLike) -> Array:
     x, y, k = jnp.asarray(x), jnp.asarray(y), jnp.asarray(k)
     if x.ndim < 2 or x.ndim != y.ndim:
-        raise ValueError(f"`x` and `y` must be [n, ..., dim] and [m, ..., dim]: {x.shape}, {y.shape}")
+        raise ValueError(
+            f"`x` and `y` must be [n, ..., dim] and [m, ..., dim]: {x.shape}, {y.shape}"
+        )
     if k.ndim > x.ndim - 2:
-        raise ValueError(f"`k` has shape {k.shape}, but the points' factor axes are {x.shape[1:-1]}")
+        raise ValueError(
+            f"`k` has shape {k.shape}, but the points' factor axes are {x.shape[1:-1]}"
+        )
     prepare({"x": x[:, None], "y": y}, {"k": k})
     block = max(_PAIRWISE_BLOCK // max(math.prod(y.shape), 1), 1)
     if len(x) <= block:

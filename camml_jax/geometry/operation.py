@@ -83,7 +83,9 @@ def rowwise(formula: Operation, *, has_kernel: bool = False) -> Operation:
         if implementation in ("auto", "xla") and any(map(_has_sharded_type, arrays)):
             return _vectorized(formula, arrays, rows).astype(dtype)
         program = camml_kernels.trace(formula, rows, working_dtype(dtype))
-        return camml_kernels.map_rows(program, *arrays, dtype=dtype, implementation=implementation)[0]
+        return camml_kernels.map_rows(program, *arrays, dtype=dtype, implementation=implementation)[
+            0
+        ]
 
     operation.__signature__ = signature  # type: ignore[attr-defined]
     return jax.jit(operation, static_argnames="implementation" if has_kernel else ())

@@ -36,7 +36,7 @@ class Product:
         """Reads factors joined by `x`. `H2^8` stands for eight hyperbolic planes."""
         dims: list[int] = []
         signs: list[float] = []
-        for term in re.split(r"[X×*]", signature.upper()):  # noqa: RUF001
+        for term in re.split(r"[X×*]", signature.upper()):
             match = re.fullmatch(r"\s*([HSE])([1-9]\d*)(?:\^([1-9]\d*))?\s*", term)
             if not match:
                 raise ValueError(
@@ -45,7 +45,9 @@ class Product:
                 )
             dim, count = int(match[2]), int(match[3] or 1)
             if sum(dims) + dim * count > _MOST_DIMENSIONS:
-                raise ValueError(f"the signature {signature!r} exceeds {_MOST_DIMENSIONS} dimensions")
+                raise ValueError(
+                    f"the signature {signature!r} exceeds {_MOST_DIMENSIONS} dimensions"
+                )
             dims += [dim] * count
             signs += [_SIGNS[match[1]]] * count
         return cls(tuple(dims), tuple(signs))

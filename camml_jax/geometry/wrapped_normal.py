@@ -34,17 +34,21 @@ def wrapped_normal_sample(
     """
     scale, k, dtype, mean = _parameters(scale, k, mean=mean)
     step = scale / lambda_x(mean, k)[..., None]
-    return expmap(mean, step * jax.random.normal(key, shape + step.shape, step.dtype), k).astype(dtype)
+    return expmap(mean, step * jax.random.normal(key, shape + step.shape, step.dtype), k).astype(
+        dtype
+    )
 
 
 @jax.jit
-def wrapped_normal_log_prob(x: ArrayLike, mean: ArrayLike, scale: ArrayLike, k: ArrayLike) -> Scalar:
+def wrapped_normal_log_prob(
+    x: ArrayLike, mean: ArrayLike, scale: ArrayLike, k: ArrayLike
+) -> Scalar:
     """Returns the log-density with respect to the Riemannian volume.
 
     On a sphere it sums over the tangent vectors that wind round and reach the same point.
     """
     scale, k, dtype, x, mean = _parameters(scale, k, x=x, mean=mean)
-    dim, u = x.shape[-1], lambda_x(mean, k)[..., None] * logmap(mean, x, k)
+    dim, u = jnp.shape(x)[-1], lambda_x(mean, k)[..., None] * logmap(mean, x, k)
     energy, angle_squared = 0.5 * dot(u / scale, u / scale), k * dot(u, u)
 
     wraps = (angle_squared > eps(u))[..., None]

@@ -55,7 +55,10 @@ def mean_gradient(
             def add(total: PyTree, part: PyTree) -> tuple[PyTree, None]:
                 return optax.tree.add_scale(total, size / count, gradient(shared, part)), None
 
-            zeros = jnp.zeros((), jnp.result_type(*jax.tree.leaves(shared))), optax.tree.zeros_like(shared)
+            zeros = (
+                jnp.zeros((), jnp.result_type(*jax.tree.leaves(shared))),
+                optax.tree.zeros_like(shared),
+            )
             parts = jax.tree.map(lambda x: x.reshape(-1, size, *x.shape[1:]), own)
             mean, _ = lax.scan(add, zeros, parts)
         return mean if mesh is None else lax.pmean(mean, _TASKS)

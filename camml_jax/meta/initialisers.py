@@ -35,7 +35,9 @@ def curvature_generator(size: int = 64, rank: int = 5, where: Where = CURVATURES
         if not count:
             raise ValueError(f"the curvature generator found no parameter that matches {where!r}")
         if "features" not in aux:
-            raise ValueError('the curvature generator needs the objective to return aux["features"]')
+            raise ValueError(
+                'the curvature generator needs the objective to return aux["features"]'
+            )
         keys, width = jax.random.split(key, 3), aux["features"].shape[-1]
         return {
             "left": networks.init_dense(keys[0], width, rank * size),
@@ -46,7 +48,9 @@ def curvature_generator(size: int = 64, rank: int = 5, where: Where = CURVATURES
     def apply(learned: PyTree, params: PyTree, aux: Mapping) -> PyTree:
         features = aux["features"]
         weights = aux.get("weights", jnp.ones(len(features)))
-        products = networks.dense(learned["left"], features) * networks.dense(learned["right"], features)
+        products = networks.dense(learned["left"], features) * networks.dense(
+            learned["right"], features
+        )
         moments = (weights @ products).reshape(rank, size).sum(0) / weights.sum()
         # Products of features have heavy tails, which would saturate the sigmoid.
         moments *= jax.lax.rsqrt(1 + jnp.square(moments).mean())

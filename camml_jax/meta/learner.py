@@ -77,8 +77,11 @@ class Learner(InnerLoop):
         """
         loss, grads = batches.mean_gradient(
             lambda meta, task: self.meta_loss(meta, task, state.step),
-            state.params, Task(*tasks), self.chunk, self.mesh,
-        )  # fmt: skip
+            state.params,
+            Task(*tasks),
+            self.chunk,
+            self.mesh,
+        )
         return state.descend(self.optimizer, loss, grads), {"loss": loss}
 
     def evaluate(
@@ -91,13 +94,19 @@ class Learner(InnerLoop):
 
         def scores(params: PyTree, task: Task) -> dict[str, Array]:
             loss, aux = self.on_query(params, task)
-            return {"loss": loss} | {name: x for name, x in aux.items() if getattr(x, "ndim", 1) == 0}
+            return {"loss": loss} | {
+                name: x for name, x in aux.items() if getattr(x, "ndim", 1) == 0
+            }
 
         def curve(meta: MetaParams, task: Task) -> dict[str, Array]:
             if not every_step:
-                return jax.tree.map(jnp.atleast_1d, scores(self.adapt(meta, task.support, steps), task))
+                return jax.tree.map(
+                    jnp.atleast_1d, scores(self.adapt(meta, task.support, steps), task)
+                )
             count = self.inner_steps if steps is None else steps
-            path = self.run(meta, fixed(task.support), count, observe=lambda s: scores(s.params, task))
+            path = self.run(
+                meta, fixed(task.support), count, observe=lambda s: scores(s.params, task)
+            )
             return prepend(scores(path.start, task), path.observed)
 
         return batches.map_tasks(curve, meta, Task(*tasks), self.chunk, self.mesh)

@@ -60,7 +60,9 @@ def _scaling_rule(where: Where, precondition: Callable[[Array, Array], Array]) -
         scales = jax.nn.softplus(2 * (raw + _UNIT)) / 2
         return precondition(grad.reshape(-1, grad.shape[-1]).T, scales).T.reshape(grad.shape)
 
-    return only(where, stateless(lambda own, grads: jax.tree.map(apply, grads, own[GAP_SCALES]), init))
+    return only(
+        where, stateless(lambda own, grads: jax.tree.map(apply, grads, own[GAP_SCALES]), init)
+    )
 
 
 @jax.custom_jvp

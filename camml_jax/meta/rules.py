@@ -64,7 +64,9 @@ def only(where: Where, rule: Rule) -> Rule:
         updates, state = rule.update(learned, *chosen, step)
         return trees.put(grads, updates), state
 
-    return Rule(update, init, lambda learned, params: rule.start(learned, trees.pick(params, where)))
+    return Rule(
+        update, init, lambda learned, params: rule.start(learned, trees.pick(params, where))
+    )
 
 
 def sgd(rate: float) -> Rule:
@@ -120,8 +122,13 @@ def scale_per_step(steps: int) -> Rule:
     """MAML++'s learned rate for each tensor and step. Later steps reuse the last one's."""
 
     def update(logs: Array, grads: PyTree, state: PyTree, params: PyTree, step: Array) -> tuple:
-        factors, (leaves, tree) = jnp.exp(logs[jnp.minimum(step, steps - 1)]), jax.tree.flatten(grads)
-        return tree.unflatten([f * g for f, g in zip(factors, leaves, strict=True)]), state
+        factors, (leaves, tree) = (
+            jnp.exp(jnp.take(logs, step, axis=0, mode="clip")),
+            jax.tree.flatten(grads),
+        )
+        return jax.tree.unflatten(
+            tree, [f * g for f, g in zip(factors, leaves, strict=True)]
+        ), state
 
     return Rule(update, lambda key, params: jnp.zeros((steps, len(jax.tree.leaves(params)))))
 
@@ -135,7 +142,8 @@ def meta_curvature() -> Rule:
     def init(key: Array, params: PyTree) -> PyTree:
         # Stored as differences from the identity. Vectors take one factor an element.
         return jax.tree.map(
-            lambda p: [jnp.zeros((n, n)) for n in factored(p).shape] if p.ndim > 1 else [0 * p], params
+            lambda p: [jnp.zeros((n, n)) for n in factored(p).shape] if p.ndim > 1 else [0 * p],
+            params,
         )
 
     def precondition(grad: Array, matrices: list[Array]) -> Array:

@@ -26,7 +26,9 @@ class State(NamedTuple):
         streak = jnp.where(good, 0, self.streak + 1)
         return State(kept[0], kept[1], self.step + 1, self.skipped + ~good, streak)
 
-    def descend(self, optimizer: optax.GradientTransformation, loss: Array, grads: MetaParams) -> "State":
+    def descend(
+        self, optimizer: optax.GradientTransformation, loss: Array, grads: MetaParams
+    ) -> "State":
         updates, after = optimizer.update(grads, self.optimizer, self.params)
         # The squared norm also catches gradients that would overflow Adam's second moment.
         good = jnp.isfinite(loss + optax.tree.norm(grads, squared=True))

@@ -31,6 +31,6 @@ def pick(tree: PyTree, where: Where = "") -> dict[str, Array]:
     return {path: leaf for path, leaf in leaves if matches(where, path)}
 
 
-def put(tree: PyTree, leaves: Mapping[str, Array]) -> PyTree:
+def put(tree: PyTree, leaves: Mapping[str, Any]) -> PyTree:
     """Returns the tree with the given leaves replaced."""
     return jax.tree.map_with_path(lambda path, leaf: leaves.get(name(path), leaf), tree)

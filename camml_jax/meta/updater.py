@@ -13,7 +13,9 @@ _HIDDEN = 4
 _RATE_RANGE = 5.0  # rates stay within a factor of exp(5) of the base rate
 
 
-def curvature_updater(rate: float, *, learn_rates: bool = True, learn_directions: bool = True) -> Rule:
+def curvature_updater(
+    rate: float, *, learn_rates: bool = True, learn_directions: bool = True
+) -> Rule:
     """Steps by `-α T` (equations 28 to 30), starting as gradient descent at `rate`.
 
     A three-layer network over all curvatures gives `α`. A two-layer LSTM, shared by them, adds a
@@ -25,7 +27,9 @@ def curvature_updater(rate: float, *, learn_rates: bool = True, learn_directions
         if learn_rates:
             learned["rates"] = networks.init_mlp(keys[0], (2 * count, 2 * count, 2 * count, count))
         if learn_directions:
-            learned["lstm"] = [networks.init_lstm(keys[i], n, _HIDDEN) for i, n in ((1, 2), (2, _HIDDEN))]
+            learned["lstm"] = [
+                networks.init_lstm(keys[i], n, _HIDDEN) for i, n in ((1, 2), (2, _HIDDEN))
+            ]
             learned["readout"] = networks.init_mlp(keys[3], (_HIDDEN, 1))
         return learned
 

@@ -7,4 +7,26 @@ from camml_jax.nn.heads import AttentionHead, PrototypeHead
 from camml_jax.nn.layers import HyperplaneClassifier, ManifoldConv, ManifoldDense, ManifoldEmbed
 from camml_jax.nn.models import Classifier, Regressor
 
-__all__ = ['AttentionHead', 'CURVATURE_BOUND', 'Classifier', 'Conv4', 'Curvature', 'Features', 'GCN', 'ManifoldGraphConv', 'pool_graphs', 'HyperplaneClassifier', 'MLP', 'Manifold', 'ManifoldConv', 'ManifoldDense', 'ManifoldEmbed', 'PrototypeHead', 'Rebase', 'Regressor', 'ResNet12', 'TangentPoint', 'bounded']
+__all__ = [
+    "CURVATURE_BOUND",
+    "GCN",
+    "MLP",
+    "AttentionHead",
+    "Classifier",
+    "Conv4",
+    "Curvature",
+    "Features",
+    "HyperplaneClassifier",
+    "Manifold",
+    "ManifoldConv",
+    "ManifoldDense",
+    "ManifoldEmbed",
+    "ManifoldGraphConv",
+    "PrototypeHead",
+    "Rebase",
+    "Regressor",
+    "ResNet12",
+    "TangentPoint",
+    "bounded",
+    "pool_graphs",
+]

@@ -36,7 +36,9 @@ class MLP(nn.Module):
 
     @nn.compact
     def __call__(self, x: Array) -> Features:
-        for layer, (width, rebase) in enumerate(zip(self.widths, _rebasers(self.manifold), strict=False)):
+        for layer, (width, rebase) in enumerate(
+            zip(self.widths, _rebasers(self.manifold), strict=False)
+        ):
             x = nn.Dense(width, dtype=self.dtype, name=f"dense_{layer}")(x)
             x, conformal = rebase(self.activation(x).astype(jnp.promote_types(x.dtype, "float32")))
         return Features(x, conformal)
@@ -83,6 +85,10 @@ class ResNet12(nn.Module):
     @nn.compact
     def __call__(self, x: Array, weights: Array | None = None) -> Features:
         widths = [self.width * halves // 2 for halves in (2, 5, 10, 20)]
-        for layer, (width, rebase) in enumerate(zip(widths, _rebasers(self.manifold), strict=False)):
-            x, conformal = rebase(ResidualBlock(width, self.dtype, name=f"block_{layer}")(x, weights))
+        for layer, (width, rebase) in enumerate(
+            zip(widths, _rebasers(self.manifold), strict=False)
+        ):
+            x, conformal = rebase(
+                ResidualBlock(width, self.dtype, name=f"block_{layer}")(x, weights)
+            )
         return Features(x.mean((1, 2), keepdims=True), conformal)

@@ -45,7 +45,7 @@ def _kernel_gradient_by_product(images: Array, errors: Array, size: int) -> Arra
     error_rows = size if channels >= 8 else 1
     image_rows, half = size // error_rows, size // 2
 
-    def add_block(total: Array, pair: tuple[Array, Array]) -> tuple[Array, None]:
+    def add_block(total: Array, pair: tuple) -> tuple[Array, None]:
         x = jnp.pad(pair[0], [(0, 0), (image_rows // 2,) * 2, (half, half), (0, 0)])
         e = jnp.pad(pair[1], [(0, 0), (error_rows // 2,) * 2, (0, 0), (0, 0)])
         xs = [x[:, i : i + height, j : j + width] for i in range(image_rows) for j in range(size)]
@@ -55,7 +55,9 @@ def _kernel_gradient_by_product(images: Array, errors: Array, size: int) -> Arra
 
     shape = image_rows * size * channels, error_rows * errors.shape[-1]
     blocks = tuple(a.reshape(-1, block, *a.shape[1:]) for a in (images, errors))
-    total, _ = lax.scan(add_block, jnp.zeros(shape, jnp.promote_types(images.dtype, "float32")), blocks)
+    total, _ = lax.scan(
+        add_block, jnp.zeros(shape, jnp.promote_types(images.dtype, "float32")), blocks
+    )
     by_row = total.reshape(len(total), error_rows, -1).swapaxes(0, 1)
     return by_row.reshape(size, size, channels, -1).astype(images.dtype)
 
@@ -98,8 +100,7 @@ def _bilinear(name: str, function: Callable, on_cpu: Callable, *transposes: Call
     )
     ad.primitive_transposes[primitive] = transpose
     batching.primitive_batchers[primitive] = batch
-    import os
-    for platform, form in (None, (_each_task if os.environ.get("EACH") else _all_tasks)(function)), ("cpu", _each_task(on_cpu)):
+    for platform, form in (None, _all_tasks(function)), ("cpu", _each_task(on_cpu)):
         mlir.register_lowering(primitive, mlir.lower_fun(form, multiple_results=False), platform)
     return primitive.bind
 

@@ -35,7 +35,9 @@ class Manifold:
         """Views `[..., width]` as `[..., factors, dim]`."""
         width = features.shape[-1]
         if width % self.factors:
-            raise ValueError(f"a width of {width} cannot be split into {self.factors} equal factors")
+            raise ValueError(
+                f"a width of {width} cannot be split into {self.factors} equal factors"
+            )
         return features.reshape(*features.shape[:-1], self.factors, width // self.factors)
 
     def unit(self, dim: int) -> float:
@@ -98,7 +100,7 @@ class TangentPoint(nn.Module):
 
 
 def project(point: Array, features: Array, k: Array, manifold: Manifold) -> Array:
-    """Equation 15, which by default leaves features alone: they already lie in the tangent space."""
+    """Equation 15. By default it does nothing: features already lie in the tangent space."""
     if not manifold.literal:
         return features
     spherical = features - jnp.sum(features * point, axis=-1, keepdims=True) * point
@@ -127,7 +129,10 @@ class Rebase(nn.Module):
             self.sow(DIAGNOSTICS, "past_antipode", wrapped.mean())
         how = {"implementation": manifold.implementation}
         if between:
-            moved = geometry.logmap(u, between(geometry.expmap(v, z * unit, k, **how), k), k, **how) / unit
+            moved = (
+                geometry.logmap(u, between(geometry.expmap(v, z * unit, k, **how), k), k, **how)
+                / unit
+            )
         elif manifold.fixed == 0:
             moved = z + (v - u) / unit
         else:

@@ -30,7 +30,9 @@ class ManifoldGraphConv(nn.Module):
 
     @nn.compact
     def __call__(self, graph: jraph.GraphsTuple) -> tuple[jraph.GraphsTuple, Array | None]:
-        dense = nn.Dense(self.features, kernel_init=self.kernel_init, dtype=self.dtype, name="dense")
+        dense = nn.Dense(
+            self.features, kernel_init=self.kernel_init, dtype=self.dtype, name="dense"
+        )
         nodes = dense(graph.nodes)
         nodes = nodes.astype(jnp.promote_types(nodes.dtype, "float32"))
         count, loops = len(nodes), jnp.arange(len(nodes))
@@ -41,20 +43,26 @@ class ManifoldGraphConv(nn.Module):
         weights = jnp.concatenate([edges, jnp.ones(count)]).astype(nodes.dtype)
 
         def midpoints(points: Array, k: Array) -> Array:
-            return geometry.segment_midpoint(points[senders], weights, k, ids=receivers, segments=count)
+            return geometry.segment_midpoint(
+                points[senders], weights, k, ids=receivers, segments=count
+            )
 
         if self.curvature and self.aggregation == "midpoint":
             nodes, conformal = Rebase(self.curvature, name="rebase")(nodes, midpoints)
             return graph._replace(nodes=nn.relu(nodes)), conformal
-        nodes, conformal = nn.relu(_mean(nodes[senders], weights, receivers, count)), None
-        if self.curvature:
-            nodes, conformal = Rebase(self.curvature, name="rebase")(nodes)
+        nodes = nn.relu(_mean(nodes[senders], weights, receivers, count))
+        if not self.curvature:
+            return graph._replace(nodes=nodes), None
+        nodes, conformal = Rebase(self.curvature, name="rebase")(nodes)
         return graph._replace(nodes=nodes), conformal
 
 
 def _mean(values: Array, weights: Array, ids: Array, count: int) -> Array:
     totals = jraph.segment_sum(weights, ids, count)
-    return jraph.segment_sum(values * weights[:, None], ids, count) / jnp.where(totals == 0, 1, totals)[:, None]
+    return (
+        jraph.segment_sum(values * weights[:, None], ids, count)
+        / jnp.where(totals == 0, 1, totals)[:, None]
+    )
 
 
 def pool_graphs(graph: jraph.GraphsTuple, weights: Array | None = None) -> Array:
@@ -89,8 +97,12 @@ class GCN(nn.Module):
             n_node=jnp.full(graphs, size),
             n_edge=jnp.full(graphs, stacked.edges.shape[1]),
         )
-        for layer, (width, curvature) in enumerate(zip(self.widths, curvatures(self.manifold), strict=False)):
+        for layer, (width, curvature) in enumerate(
+            zip(self.widths, curvatures(self.manifold), strict=False)
+        ):
             start = nn.initializers.lecun_normal() if layer else nn.initializers.normal(1.0)
-            conv = ManifoldGraphConv(width, curvature, self.aggregation, start, self.dtype, name=f"conv_{layer}")
+            conv = ManifoldGraphConv(
+                width, curvature, self.aggregation, start, self.dtype, name=f"conv_{layer}"
+            )
             graph, conformal = conv(graph)
         return Features(pool_graphs(graph, stacked.globals.ravel()), conformal)

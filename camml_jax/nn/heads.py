@@ -68,12 +68,16 @@ class AttentionHead(nn.Module):
 
     def start(self, features: Features, membership: Array) -> dict[str, Array]:
         """`membership[n, classes]` is one-hot, with rows of zeros for padding."""
-        classes, bias = self.get_variable("params", "classes"), self.get_variable("params", "bias")
+        classes, bias = (self.variables["params"][name] for name in ("classes", "bias"))
         ways = membership.shape[1]
         if self.start_from == "per_class" and ways != self.ways:
-            raise ValueError(f"this head was trained per class, for {self.ways} classes, not {ways}")
+            raise ValueError(
+                f"this head was trained per class, for {self.ways} classes, not {ways}"
+            )
         if self.start_from == "prototypes":
-            classes += _normalised(jnp.einsum("nc,npi->cpi", membership, _normalised(_pixels(features))))
+            classes += _normalised(
+                jnp.einsum("nc,npi->cpi", membership, _normalised(_pixels(features)))
+            )
         return {
             "classes": jnp.broadcast_to(classes, (ways, *classes.shape[1:])),
             "bias": jnp.broadcast_to(bias, ways),

@@ -28,7 +28,9 @@ def _exp(manifold: Manifold, features: Array, k: Array) -> Array:
     """Equations 15 and 16, or 19 and 20."""
     z = manifold.split(features)
     base = TangentPoint(manifold, name="source")(z.shape[-1])
-    tangents = project(base, z, jnp.broadcast_to(k, manifold.factors), manifold) * manifold.unit(z.shape[-1])
+    tangents = project(base, z, jnp.broadcast_to(k, manifold.factors), manifold) * manifold.unit(
+        z.shape[-1]
+    )
     return geometry.expmap(base, tangents, k, implementation=manifold.implementation)
 
 

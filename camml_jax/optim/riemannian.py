@@ -29,7 +29,7 @@ class OnProduct(NamedTuple):
 
 
 class RiemannianState(NamedTuple):
-    count: Array
+    count: Array  # type: ignore[assignment]
     momentum: Any
     squares: Any  # Adam's second moments: one for each point's factor, repeated along it
 
@@ -51,10 +51,14 @@ def _spaces(curvature: Any, params: Any) -> list[_Space | None]:
     for prefix, k in jax.tree.leaves_with_path(tree, lambda node: isinstance(node, OnProduct)):
         below = [i for i, path in enumerate(paths) if name(path[: len(prefix)]) == name(prefix)]
         if not below:
-            raise ValueError(f"`curvature` names {name(prefix)!r}, which is not among the parameters")
+            raise ValueError(
+                f"`curvature` names {name(prefix)!r}, which is not among the parameters"
+            )
         for i in below:
             on_product = isinstance(k, OnProduct)
-            spaces[i] = _Space(k.product.apply, k.k) if on_product else _Space(lambda f, *a: f(*a), k)
+            spaces[i] = (
+                _Space(k.product.apply, k.k) if on_product else _Space(lambda f, *a: f(*a), k)
+            )
     return spaces
 
 
@@ -66,18 +70,27 @@ def _follow(old: _Space, new: _Space, x: Array) -> Array:
     return new(geometry.change_curvature, x, old.k)
 
 
-def _riemannian(learning_rate: optax.ScalarOrSchedule, curvature: Any, direction: Callable, second: bool) -> optax.GradientTransformation:
+def _riemannian(
+    learning_rate: optax.ScalarOrSchedule, curvature: Any, direction: Callable, second: bool
+) -> optax.GradientTransformation:
     """`direction(count, grad, squared, momentum, squares)` gives a direction and the moments."""
 
     def init(params: Any) -> RiemannianState:
         _spaces(curvature, params)
         zeros = optax.tree.zeros_like
-        return RiemannianState(jnp.zeros((), jnp.int32), zeros(params), zeros(params) if second else None)
+        return RiemannianState(
+            jnp.zeros((), jnp.int32), zeros(params), zeros(params) if second else None
+        )
 
-    def update(grads: Any, state: RiemannianState, params: Any = None) -> tuple[Any, RiemannianState]:
+    def update(
+        grads: Any, state: RiemannianState, params: Any = None
+    ) -> tuple[Any, RiemannianState]:
         if params is None:
-            raise ValueError("a Riemannian optimiser needs `params`: call update(grads, state, params)")
+            raise ValueError(
+                "a Riemannian optimiser needs `params`: call update(grads, state, params)"
+            )
         (leaves, tree), spaces = jax.tree.flatten(params), _spaces(curvature, params)
+        rebuild = functools.partial(jax.tree.unflatten, tree)
         points = {i: space(geometry.project, leaves[i]) for i, space in enumerate(spaces) if space}
         if callable(curvature):
 
@@ -95,21 +108,26 @@ def _riemannian(learning_rate: optax.ScalarOrSchedule, curvature: Any, direction
         for i, (space, grad) in enumerate(zip(spaces, list(steps), strict=True)):
             grad = space(geometry.egrad2rgrad, points[i], grad) if space else grad
             squared = space(_squared_norm, points[i], grad) if space else grad * grad
-            towards, momenta[i], squares[i] = direction(count, grad, squared, momenta[i], squares[i])
+            towards, momenta[i], squares[i] = direction(
+                count, grad, squared, momenta[i], squares[i]
+            )
             steps[i] = (-rate * towards).astype(leaves[i].dtype)
 
-        after = _spaces(curvature, optax.apply_updates(params, tree.unflatten(steps)))
+        after = _spaces(curvature, optax.apply_updates(params, rebuild(steps)))
         for i, x in points.items():
             old, new = spaces[i], after[i]
             assert old and new
             y = old(geometry.expmap, x, steps[i])
             momenta[i] = old(geometry.parallel_transport, x, y, momenta[i])
             if callable(curvature):
-                at_origin, y = old(geometry.parallel_transport0back, y, momenta[i]), _follow(old, new, y)
+                at_origin, y = (
+                    old(geometry.parallel_transport0back, y, momenta[i]),
+                    _follow(old, new, y),
+                )
                 momenta[i] = new(geometry.parallel_transport0, y, at_origin)
             steps[i] = new(geometry.project, y) - leaves[i]
-        moments = tree.unflatten(momenta), tree.unflatten(squares) if second else None
-        return tree.unflatten(steps), RiemannianState(count, *moments)
+        moments = rebuild(momenta), rebuild(squares) if second else None
+        return rebuild(steps), RiemannianState(count, *moments)
 
     return optax.GradientTransformation(init, update)
 
@@ -127,7 +145,11 @@ def riemannian_sgd(
 
 
 def riemannian_adam(
-    learning_rate: optax.ScalarOrSchedule, curvature: Any, b1: float = 0.9, b2: float = 0.999, eps: float = 1e-8
+    learning_rate: optax.ScalarOrSchedule,
+    curvature: Any,
+    b1: float = 0.9,
+    b2: float = 0.999,
+    eps: float = 1e-8,
 ) -> optax.GradientTransformation:
     """Adam with one second moment for each point and factor. Other leaves follow `optax.adam`."""
 

@@ -6,4 +6,16 @@ from camml_jax.rl.learner import PolicyLearner, PolicyTask, policy_objective
 from camml_jax.rl.policy import Gaussian, GaussianPolicy
 from camml_jax.rl.rollouts import Rollouts, simulate
 
-__all__ = ["ESTIMATORS", "FAMILIES", "Family", "Gaussian", "GaussianPolicy", "PolicyLearner", "PolicyTask", "Rollouts", "family", "policy_objective", "simulate"]
+__all__ = [
+    "ESTIMATORS",
+    "FAMILIES",
+    "Family",
+    "Gaussian",
+    "GaussianPolicy",
+    "PolicyLearner",
+    "PolicyTask",
+    "Rollouts",
+    "family",
+    "policy_objective",
+    "simulate",
+]

@@ -57,7 +57,9 @@ def navigation(backend: str = "", power: int = 1) -> Family:
         error = state.obs - goal
         return -(jnp.linalg.norm(error) ** power), jnp.abs(error).max() < 0.01
 
-    return Family(Point(), lambda key: jax.random.uniform(key, (2,), minval=-0.5, maxval=0.5), outcome)
+    return Family(
+        Point(), lambda key: jax.random.uniform(key, (2,), minval=-0.5, maxval=0.5), outcome
+    )
 
 
 def navigation_squared(backend: str = "") -> Family:
@@ -80,7 +82,9 @@ def _directed(env: envs.Env, scale: Array) -> Family:
 
     def measures(direction: Array, state: envs.State) -> dict[str, Array]:
         return {
-            f"velocity_when_{name}": jnp.where(direction == sign, state.metrics["x_velocity"], jnp.nan)
+            f"velocity_when_{name}": jnp.where(
+                direction == sign, state.metrics["x_velocity"], jnp.nan
+            )
             for name, sign in (("forward", 1), ("backward", -1))
         }
 
@@ -102,9 +106,13 @@ def cheetah_velocity(backend: str = "spring") -> Family:
     env, scale = _robot("halfcheetah", backend, ctrl_cost_weight=0.05)
 
     def outcome(speed: Array, state: envs.State, action: Array) -> tuple[Array, Array]:
-        return state.metrics["reward_ctrl"] - jnp.abs(state.metrics["x_velocity"] - speed), state.done > 0
+        return state.metrics["reward_ctrl"] - jnp.abs(
+            state.metrics["x_velocity"] - speed
+        ), state.done > 0
 
-    return Family(env, lambda key: jax.random.uniform(key, maxval=2), outcome, observation_scale=scale)
+    return Family(
+        env, lambda key: jax.random.uniform(key, maxval=2), outcome, observation_scale=scale
+    )
 
 
 FAMILIES = {
@@ -122,7 +130,9 @@ def family(name: str, backend: str) -> Family:
             raise ValueError(f"cannot load the task family {name}: {error}") from None
         return make(backend)
     if name not in FAMILIES:
-        raise ValueError(f"unknown env {name!r}: choose from {', '.join(FAMILIES)}, or MODULE:FUNCTION")
+        raise ValueError(
+            f"unknown env {name!r}: choose from {', '.join(FAMILIES)}, or MODULE:FUNCTION"
+        )
     return FAMILIES[name](backend)  # type: ignore[operator]
 
 

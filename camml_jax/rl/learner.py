@@ -32,7 +32,7 @@ class PolicyTask(NamedTuple):
     key: Array  # seeds its rollouts
 
 
-def policy_objective(policy: nn.Module, estimator: Callable[[Array, Rollouts], Array]) -> Objective:
+def policy_objective(policy: Any, estimator: Callable[[Array, Rollouts], Array]) -> Objective:
     """The inner objective. The generator sees features with their rewards and advantages."""
 
     def objective(params: PyTree, rollouts: Rollouts) -> tuple[Array, dict]:
@@ -42,7 +42,9 @@ def policy_objective(policy: nn.Module, estimator: Callable[[Array, Rollouts], A
             lax.collapse(x[::_GENERATOR_STRIDE], 0, 2)
             for x in (rollouts.observations, rollouts.actions, credit, rollouts.weights)
         )
-        features = jnp.hstack([policy.apply(params, observations)[1], observations, actions, credit])
+        features = jnp.hstack(
+            [policy.apply(params, observations)[1], observations, actions, credit]
+        )
         aux = {"features": features, "weights": weights + 1e-12}
         return estimator(distribution.log_prob(rollouts.actions), rollouts), aux
 
@@ -96,12 +98,19 @@ class PolicyLearner(InnerLoop):
     def _adapted(self, meta: MetaParams, recorded: Rollouts) -> tuple[Gaussian, Rollouts]:
         """Replays an adaptation. Returns the adapted policy on the last rollouts, and those."""
         last = jax.tree.map(lambda x: x[-1], recorded)
-        return self.act(self.run(meta, replay(recorded), self.inner_steps).params, last.observations), last
+        return self.act(
+            self.run(meta, replay(recorded), self.inner_steps).params, last.observations
+        ), last
 
     def _clipped_loss(self, meta: MetaParams, recorded: Rollouts) -> Array:
-        (adapted, last), first = self._adapted(meta, recorded), jax.tree.map(lambda x: x[0], recorded)
+        (adapted, last), first = (
+            self._adapted(meta, recorded),
+            jax.tree.map(lambda x: x[0], recorded),
+        )
         ratio = estimators.ratio(adapted.log_prob(last.actions), last)
-        gain = jnp.minimum(ratio * last.advantages, ratio.clip(1 - _CLIP, 1 + _CLIP) * last.advantages)
+        gain = jnp.minimum(
+            ratio * last.advantages, ratio.clip(1 - _CLIP, 1 + _CLIP) * last.advantages
+        )
         drift = first.mean(first.behaviour.kl(self.act(meta.model, first.observations)))
         return _KL_PENALTY * drift - last.mean(gain)
 
@@ -113,28 +122,47 @@ class PolicyLearner(InnerLoop):
 
         recorded = batches.map_tasks(record, state.params, tasks, None, self.mesh)
         summary = jax.vmap(jax.vmap(Rollouts.summary))(recorded)
-        metrics = {"loss": -jnp.nanmean(summary["return"][:, -1]), "diverged": summary["diverged"].sum()}
+        metrics = {
+            "loss": -jnp.nanmean(summary["return"][:, -1]),
+            "diverged": summary["diverged"].sum(),
+        }
         over = {"tasks": recorded, "chunk": self.chunk, "mesh": self.mesh}
         if (optimizer := self.optimizer) is None:
             params, good = trpo.step(self._adapted, state.params, self.max_kl, **over)
             return state.advance(params, (), good & jnp.isfinite(metrics["loss"])), metrics
 
         def epoch(_: int, now: State) -> State:
-            return now.descend(optimizer, *batches.mean_gradient(self._clipped_loss, now.params, **over))
+            return now.descend(
+                optimizer, *batches.mean_gradient(self._clipped_loss, now.params, **over)
+            )
 
         after = lax.fori_loop(0, self.epochs, epoch, state)
         good = (after.skipped == state.skipped) & jnp.isfinite(metrics["loss"])
         return state.advance(after.params, after.optimizer, good), metrics
 
     def evaluate(
-        self, meta: MetaParams, tasks: PolicyTask, steps: int | None = None, *, every_step: bool = True
+        self,
+        meta: MetaParams,
+        tasks: PolicyTask,
+        steps: int | None = None,
+        *,
+        every_step: bool = True,
     ) -> dict[str, Array]:
         """Returns `Rollouts.summary` and `loss` as `[tasks, steps + 1]`, or for the last step."""
 
         def curve(meta: MetaParams, task: PolicyTask) -> dict[str, Array]:
             count = self.inner_steps if steps is None else steps
-            path = self.run(meta, self.source(task.task), count, key=task.key, observe=lambda s: s.data.summary())
+            path = self.run(
+                meta,
+                self.source(task.task),
+                count,
+                key=task.key,
+                observe=lambda s: s.data.summary(),
+            )
             scores = prepend(path.first_data.summary(), path.observed)
-            return {name: x[0 if every_step else -1 :] for name, x in (scores | {"loss": -scores["return"]}).items()}
+            return {
+                name: x[0 if every_step else -1 :]
+                for name, x in (scores | {"loss": -scores["return"]}).items()
+            }
 
         return batches.map_tasks(curve, meta, tasks, None, self.mesh)

@@ -20,7 +20,9 @@ class Gaussian(NamedTuple):
 
     def kl(self, other: "Gaussian") -> Array:
         """Returns `KL(self ‖ other)`."""
-        spread = (jnp.exp(2 * self.log_std) + (self.mean - other.mean) ** 2) * jnp.exp(-2 * other.log_std)
+        spread = (jnp.exp(2 * self.log_std) + (self.mean - other.mean) ** 2) * jnp.exp(
+            -2 * other.log_std
+        )
         return (other.log_std - self.log_std + 0.5 * (spread - 1)).sum(-1)
 
 
@@ -33,6 +35,10 @@ class GaussianPolicy(nn.Module):
     @nn.compact
     def __call__(self, observations: Array) -> tuple[Gaussian, Array]:
         features = self.backbone(observations).values
-        mean = nn.Dense(self.actions, kernel_init=nn.initializers.normal(0.01), name="head")(features)
-        log_std = jnp.maximum(self.param("log_std", nn.initializers.zeros, (self.actions,)), _LEAST_LOG_STD)
+        mean = nn.Dense(self.actions, kernel_init=nn.initializers.normal(0.01), name="head")(
+            features
+        )
+        log_std = jnp.maximum(
+            self.param("log_std", nn.initializers.zeros, (self.actions,)), _LEAST_LOG_STD
+        )
         return Gaussian(mean, jnp.broadcast_to(log_std, mean.shape)), features

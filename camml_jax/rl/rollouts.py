@@ -36,7 +36,12 @@ class Rollouts(NamedTuple):
 
 
 def simulate(
-    family: "Family", policy: Callable[[Array], Gaussian], task: Any, key: Array, episodes: int, horizon: int
+    family: "Family",
+    policy: Callable[[Array], Gaussian],
+    task: Any,
+    key: Array,
+    episodes: int,
+    horizon: int,
 ) -> tuple[Rollouts, Any]:
     """Runs fresh episodes. Returns them without advantages, and each step's physics."""
     reset_key, noise_key = jax.random.split(key)
@@ -50,14 +55,24 @@ def simulate(
         state = jax.vmap(family.env.step)(state, clipped)
         rewards, done = jax.vmap(family.outcome, (None, 0, 0))(task, state, clipped)
         measures = jax.vmap(family.measures, (None, 0))(task, state)
-        recorded = (observations, actions, behaviour, rewards), alive, measures, state.pipeline_state
+        recorded = (
+            (observations, actions, behaviour, rewards),
+            alive,
+            measures,
+            state.pipeline_state,
+        )
         return (state, alive & jnp.logical_not(done)), recorded
 
-    start = jax.vmap(family.env.reset)(jax.random.split(reset_key, episodes)), jnp.ones(episodes, bool)
+    start = (
+        jax.vmap(family.env.reset)(jax.random.split(reset_key, episodes)),
+        jnp.ones(episodes, bool),
+    )
     noise = jax.random.normal(noise_key, (horizon, episodes, family.env.action_size))
     _, (arrays, alive, measures, physics) = lax.scan(step, start, noise)
 
-    bounded = [(jnp.abs(x) < _LARGEST).reshape(*alive.shape, -1).all(-1) for x in jax.tree.leaves(arrays)]
+    bounded = [
+        (jnp.abs(x) < _LARGEST).reshape(*alive.shape, -1).all(-1) for x in jax.tree.leaves(arrays)
+    ]
     valid = alive & (jnp.stack(bounded).all(0) | ~alive).all(0)
 
     def masked(x: Array) -> Array:  # a weight of zero would not remove a NaN
@@ -66,7 +81,9 @@ def simulate(
     observations, actions, behaviour, rewards = jax.tree.map(masked, arrays)
     measures = {name: masked(x).sum() / valid.sum() for name, x in measures.items()}
     weights = valid.astype(rewards.dtype)
-    return Rollouts(observations, actions, behaviour, rewards, weights, 0 * weights, measures), physics
+    return Rollouts(
+        observations, actions, behaviour, rewards, weights, 0 * weights, measures
+    ), physics
 
 
 def discounted(values: Array, discount: float) -> Array:

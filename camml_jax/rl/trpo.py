@@ -29,13 +29,19 @@ def step(
 
     def loss_and_kl(meta: MetaParams, recorded: Rollouts) -> tuple[Array, Array]:
         policy, last = adapted(meta, recorded)
-        return estimators.lvc(policy.log_prob(last.actions), last), last.mean(last.behaviour.kl(policy))
+        return estimators.lvc(policy.log_prob(last.actions), last), last.mean(
+            last.behaviour.kl(policy)
+        )
 
     def kl_model(shared: tuple, recorded: Rollouts) -> Array:
         # The second-order expansion of the KL divergence needs only the policy's first derivative.
         (meta, direction), last = shared, jax.tree.map(lambda x: x[-1], recorded)
-        policy, change = jax.jvp(lambda m: adapted(m, recorded)[0], (lax.stop_gradient(meta),), (direction,))
-        return last.mean((0.5 * (change.mean * jnp.exp(-policy.log_std)) ** 2 + change.log_std**2).sum(-1))
+        policy, change = jax.jvp(
+            lambda m: adapted(m, recorded)[0], (lax.stop_gradient(meta),), (direction,)
+        )
+        return last.mean(
+            (0.5 * (change.mean * jnp.exp(-policy.log_std)) ** 2 + change.log_std**2).sum(-1)
+        )
 
     def fisher(direction: MetaParams) -> MetaParams:
         product = batches.mean_gradient(kl_model, (params, direction), **over)[1][1]
@@ -46,19 +52,21 @@ def step(
     # For a conjugate-gradient iterate, direction · grads equals direction · Fisher · direction.
     length = jnp.sqrt(2 * max_kl / jnp.maximum(optax.tree.vdot(direction, grads), 1e-20))
 
-    def moved(tries: Array) -> MetaParams:
+    def moved(tries: Array | int) -> MetaParams:
         return optax.tree.add_scale(params, -length * _SHRINK**tries, direction)
 
     def attempt(carry: tuple) -> tuple:
         losses, kls = batches.map_tasks(loss_and_kl, moved(carry[0] + 1), **over)
         return carry[0] + 1, (losses.mean() < loss) & (kls.mean() <= max_kl)
 
-    tries, accepted = lax.while_loop(lambda c: ~c[1] & (c[0] + 1 < _BACKTRACKS), attempt, (-1, False))
+    tries, accepted = lax.while_loop(
+        lambda c: ~c[1] & (c[0] + 1 < _BACKTRACKS), attempt, (-1, False)
+    )
     return optax.tree.where(accepted, moved(tries), params), jnp.isfinite(loss + length)
 
 
 def _conjugate_gradient(multiply: Callable, target: MetaParams) -> MetaParams:
-    """Starts from zero without multiplying by it, which halves the code that JAX's `cg` compiles."""
+    """Unlike JAX's `cg`, it does not multiply by its zero start, and so compiles one product."""
 
     def iterate(_: int, carry: tuple) -> tuple:
         solution, residual, direction, size = carry

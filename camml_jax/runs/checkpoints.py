@@ -104,7 +104,9 @@ class Saver:
         arrays = jax.device_get(trees.pick(tree))
         stored = {path.replace("/", ":"): np.asarray(array) for path, array in arrays.items()}
         notes = notes | {"format": FORMAT, "digest": _digest(arrays)}
-        items = ocp.args.Composite(arrays=ocp.args.StandardSave(stored), notes=ocp.args.JsonSave(notes))
+        items = ocp.args.Composite(
+            arrays=ocp.args.StandardSave(stored), notes=ocp.args.JsonSave(notes)
+        )
         self._manager.save(step, args=items)
 
     def close(self) -> None:

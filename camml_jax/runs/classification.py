@@ -1,6 +1,5 @@
 """The learner for few-shot classification, and the supervised pre-training of its backbone."""
 
-import dataclasses
 from typing import Any
 
 import flax.linen
@@ -36,7 +35,11 @@ def head(settings: Settings, **options: Any) -> flax.linen.Module:
 
 
 def recipe(
-    settings: Settings, model: nn.Classifier, example: Examples, mode: str | None = None, **fields: Any
+    settings: Settings,
+    model: Any,
+    example: Examples,
+    mode: str | None = None,
+    **fields: Any,
 ) -> methods.Recipe:
     """`mode` says how the model normalises: `inductive`, `transductive`, or not at all."""
 
@@ -68,7 +71,11 @@ def recipe(
     if "prototypes" in settings.parts:
         fields["inner_steps"] = 0
     learner = methods.supervised(
-        settings, objective, [meta.Initialiser(start_head)], query_objective=query_objective, **fields
+        settings,
+        objective,
+        [meta.Initialiser(start_head)],
+        query_objective=query_objective,
+        **fields,
     )
     return methods.Recipe(
         model,
@@ -92,7 +99,9 @@ def build(settings: ClassificationSettings, shape: tuple[int, ...]) -> methods.R
     return recipe(settings, model, example, mode, chunk=chunk)
 
 
-def pretraining(settings: ClassificationSettings, shape: tuple[int, ...], classes: int) -> methods.Recipe:
+def pretraining(
+    settings: ClassificationSettings, shape: tuple[int, ...], classes: int
+) -> methods.Recipe:
     """Trains a flat backbone under a linear layer on batches, and validates it by prototypes."""
     few_shot = build(settings, shape)
     linear = flax.linen.Dense(classes)
@@ -117,15 +126,17 @@ def pretraining(settings: ClassificationSettings, shape: tuple[int, ...], classe
 
 def pretraining_settings(settings: ClassificationSettings) -> ClassificationSettings:
     """Keeps only what the flat backbone depends on, so that every method can share the result."""
-    kept = "data split_seed image_size flip crop backbone width seed ways queries bfloat16".split()
-    return dataclasses.replace(
-        ClassificationSettings(**{name: getattr(settings, name) for name in kept}),
-        method="prototypes",
-        steps=settings.pretrain_steps,
-        meta_batch=jax.device_count(),
-        eval_inner_steps=0,
-        eval_every=max(settings.pretrain_steps // 5, 1),
-        outer_rate=3e-3,
-        weight_decay=0.1,
-        transductive=True,
-    )
+    kept = (
+        "data", "split_seed", "image_size", "flip", "crop",
+        "backbone", "width", "seed", "ways", "queries", "bfloat16",
+    )  # fmt: skip
+    own: dict[str, Any] = {
+        "method": "prototypes",
+        "steps": settings.pretrain_steps,
+        "meta_batch": jax.device_count(),
+        "eval_every": max(settings.pretrain_steps // 5, 1),
+        "outer_rate": 3e-3,
+        "weight_decay": 0.1,
+        "transductive": True,
+    }
+    return ClassificationSettings(**{name: getattr(settings, name) for name in kept} | own)

@@ -20,8 +20,8 @@ from camml_jax.runs.settings import Settings
 class Recipe(NamedTuple):
     """A learner for one shape of input."""
 
-    model: nn.Module
-    learner: Any
+    model: Any  # a Flax module
+    learner: Any  # a `meta.Learner` or an `rl.PolicyLearner`
     init: Callable[[Array], meta.State]
     predict: Callable | None = None  # (adapted params, support, inputs) -> outputs
 
@@ -72,7 +72,9 @@ def rule(settings: Settings) -> meta.Rule:
         )
         descent = meta.caml_rule(descent, updater)
     clipping = meta.clip(settings.inner_clip) if settings.inner_clip else meta.chain()
-    return meta.chain(clipping, descent, meta.scale_after(settings.inner_steps, settings.extra_step_scale))
+    return meta.chain(
+        clipping, descent, meta.scale_after(settings.inner_steps, settings.extra_step_scale)
+    )
 
 
 def inner_loop(settings: Settings, *later: meta.Initialiser) -> dict[str, Any]:
@@ -93,7 +95,9 @@ def optimizer(settings: Settings) -> optax.GradientTransformation:
     """Adam, with GAP's scales at their own rate. The schedule spans `settings.steps`."""
 
     def where(pattern: str) -> Callable:
-        return lambda tree: jax.tree.map_with_path(lambda p, _: trees.matches(pattern, trees.name(p)), tree)
+        return lambda tree: jax.tree.map_with_path(
+            lambda p, _: trees.matches(pattern, trees.name(p)), tree
+        )
 
     floor = 0.01 if settings.cosine else 1.0
     schedule = optax.cosine_decay_schedule(1.0, max(settings.steps, 1), floor)

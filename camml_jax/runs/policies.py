@@ -14,7 +14,7 @@ def build(settings: PolicySettings, shape: tuple[int, ...] = ()) -> methods.Reci
     policy = rl.GaussianPolicy(backbone, family.env.action_size)
     estimator = rl.ESTIMATORS.get(settings.estimator) or rl.ESTIMATORS["plain" if trpo else "lvc"]
     every_epoch = dataclasses.replace(settings, steps=settings.steps * settings.epochs)
-    fields = methods.inner_loop(settings) | {"chunk": methods.chunk(settings)}
+    fields: dict = methods.inner_loop(settings) | {"chunk": methods.chunk(settings)}
     for name in "rollouts", "horizon", "discount", "gae_lambda", "epochs", "max_kl":
         fields[name] = getattr(settings, name)
     learner = rl.PolicyLearner(

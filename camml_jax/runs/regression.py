@@ -11,7 +11,9 @@ from camml_jax.runs.settings import CompletionSettings, SinusoidSettings
 from camml_jax.tasks import Examples
 
 
-def build(settings: SinusoidSettings | CompletionSettings, shape: tuple[int, ...]) -> methods.Recipe:
+def build(
+    settings: SinusoidSettings | CompletionSettings, shape: tuple[int, ...]
+) -> methods.Recipe:
     """`shape` is the number of inputs and of outputs."""
     widths = (settings.width,) * settings.depth
     backbone = nn.MLP(widths, methods.manifold(settings), dtype=methods.layer_dtype(settings))
@@ -20,14 +22,19 @@ def build(settings: SinusoidSettings | CompletionSettings, shape: tuple[int, ...
     def objective(params: Any, data: Examples) -> tuple[Array, dict]:
         (predictions, features), aux = methods.apply(model, params, data.inputs)
         error = jnp.square(predictions - data.targets).mean()
-        # Features depend on the inputs alone, so the generator needs the targets to tell tasks apart.
-        return error, aux | {"mse": error, "features": jnp.concatenate([features, data.targets], -1)}
+        # Features depend on the inputs alone: only the targets tell tasks apart.
+        return error, aux | {
+            "mse": error,
+            "features": jnp.concatenate([features, data.targets], -1),
+        }
 
-    large = {"chunk": methods.chunk(settings)} if settings.kind == "complete" else {}
+    large: dict = {"chunk": methods.chunk(settings)} if settings.kind == "complete" else {}
     learner = methods.supervised(settings, objective, **large)
 
     def init(key: Array) -> meta.State:
         example = Examples(*(jnp.zeros((1, size)) for size in shape))
         return learner.init(key, model.init(key, example.inputs), example)
 
-    return methods.Recipe(model, learner, init, lambda params, support, x: model.apply(params, x)[0])
+    return methods.Recipe(
+        model, learner, init, lambda params, support, x: model.apply(params, x)[0]
+    )

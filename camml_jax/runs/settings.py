@@ -14,7 +14,9 @@ _PART = "|".join(BASES + RULES)
 
 
 def option(default: Any, help: str, low: float = 0, high: float = 10**9, of: tuple = ()) -> Any:
-    return dataclasses.field(default=default, metadata={"help": help, "range": (low, high), "of": of})
+    return dataclasses.field(
+        default=default, metadata={"help": help, "range": (low, high), "of": of}
+    )
 
 
 @dataclasses.dataclass(frozen=True)
@@ -57,7 +59,9 @@ class Settings:
     shared_curvature: bool = option(False, "Use one product manifold for all layers.")
     literal_projection: bool = option(False, "Project features by the paper's equation 8.")
 
-    gap_layers: str = option("backbone.*kernel$", "Regular expression for the kernels that GAP scales.")
+    gap_layers: str = option(
+        "backbone.*kernel$", "Regular expression for the kernels that GAP scales."
+    )
     gap_rate: float = option(1e-3, "Outer learning rate of GAP's scales.")
     gap_through_basis: bool = option(True, "Differentiate through GAP's singular vectors.")
 
@@ -70,10 +74,17 @@ class Settings:
         for field in dataclasses.fields(self):
             value, (low, high) = getattr(self, field.name), field.metadata["range"]
             if field.metadata["of"] and value not in field.metadata["of"]:
-                raise ValueError(f"{field.name} must be one of {field.metadata['of']}, not {value!r}")
-            if isinstance(value, int | float) and not (math.isfinite(value) and low <= value <= high):
+                raise ValueError(
+                    f"{field.name} must be one of {field.metadata['of']}, not {value!r}"
+                )
+            if isinstance(value, int | float) and not (
+                math.isfinite(value) and low <= value <= high
+            ):
                 raise ValueError(f"{field.name} must be from {low:g} to {high:,}, not {value}")
-        if not re.fullmatch(f"({_PART})(_({_PART}))*", self.method) or len(self.parts & {*BASES}) > 1:
+        if (
+            not re.fullmatch(f"({_PART})(_({_PART}))*", self.method)
+            or len(self.parts & {*BASES}) > 1
+        ):
             raise ValueError(
                 f"unknown method {self.method!r}: join one of {', '.join(BASES)} "
                 f"and any of {', '.join(RULES)} by _"
@@ -144,12 +155,16 @@ class CompletionSettings(Settings):
 class ClassificationSettings(Settings):
     kind, metric = "classify", "accuracy"
 
-    data: str = option("", "A folder or zip of images, a benchmark's NAME or NAME:PATH, or tfds:NAME.")
+    data: str = option(
+        "", "A folder or zip of images, a benchmark's NAME or NAME:PATH, or tfds:NAME."
+    )
     split_seed: int = option(0, "Seeds the class split of data that has none.")
     ways: int = option(5, "Classes in a task.", 2, 1000)
     shots: int = option(1, "Support images a class.", 1, 1000)
     queries: int = option(15, "Query images a class.", 1, 1000)
-    image_size: int = option(0, "Side of the images; 0 keeps a common one up to 84, else 84.", 0, 512)
+    image_size: int = option(
+        0, "Side of the images; 0 keeps a common one up to 84, else 84.", 0, 512
+    )
     flip: bool = option(False, "Mirror training images at random.")
     crop: bool = option(False, "Shift training images at random.")
     rotations: bool = option(False, "Add each training class's quarter turns as new classes.")
@@ -185,8 +200,8 @@ class GraphSettings(Settings):
 
 @_defaults(
     steps=300, meta_batch=10, inner_steps=1, eval_inner_steps=3, eval_tasks=100, val_tasks=20,
-    eval_every=25, inner_rate=0.1, factors=10, multi_step_loss=False, feature_scale=0.25, extra_step_scale=0.5,
-    gap_layers="dense_[1-9].*kernel$",
+    eval_every=25, inner_rate=0.1, factors=10, multi_step_loss=False, feature_scale=0.25,
+    extra_step_scale=0.5, gap_layers="dense_[1-9].*kernel$",
 )  # fmt: skip
 class PolicySettings(Settings):
     kind, metric = "rl", "return"

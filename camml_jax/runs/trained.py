@@ -53,7 +53,9 @@ class Trained:
             raise ValueError(f"a {self.settings.kind} run adapts through `recipe.learner.run`")
         return jax.jit(self.recipe.learner.adapt, static_argnums=2), jax.jit(self.recipe.predict)
 
-    def adapt(self, inputs: Any, targets: ArrayLike, steps: int | None = None) -> Callable[[Any], Array]:
+    def adapt(
+        self, inputs: Any, targets: ArrayLike, steps: int | None = None
+    ) -> Callable[[Any], Array]:
         """Adapts to a support set, and returns a function from inputs to predictions.
 
         A classifier takes one-hot `targets`, and predicts probabilities.
@@ -73,15 +75,21 @@ class Trained:
         Returns each query's label and its probability. Queries never affect each other.
         """
         if self.settings.kind != "classify":
-            raise ValueError(f"only camml-classify runs label images, not a {self.settings.kind} run")
+            raise ValueError(
+                f"only camml-classify runs label images, not a {self.settings.kind} run"
+            )
         names = list(dict.fromkeys(labels))
         if len(names) < 2 or len(labels) != len(support):
-            raise ValueError("the support set needs a label for each image, and two classes or more")
+            raise ValueError(
+                "the support set needs a label for each image, and two classes or more"
+            )
 
         def read(images: Sequence[Any]) -> Array:
             return to_float(jnp.asarray(np.stack([pictures.read(i, self.shape) for i in images])))
 
-        predict = self._inductive.adapt(read(support), np.eye(len(names))[[*map(names.index, labels)]])
+        predict = self._inductive.adapt(
+            read(support), np.eye(len(names))[[*map(names.index, labels)]]
+        )
         parts = [np.zeros((0, len(names)))]
         for start in range(0, len(queries), _QUERIES_AT_ONCE):
             parts.append(np.asarray(predict(read(queries[start : start + _QUERIES_AT_ONCE]))))

@@ -10,7 +10,7 @@ from flax import struct
 from jax import Array, lax
 
 from camml_jax.meta import Task
-from camml_jax.tasks.episodes import Examples, static
+from camml_jax.tasks.episodes import Examples
 
 
 def distinct(key: Array, count: int, available: Array | int) -> Array:
@@ -31,10 +31,12 @@ class ClassSampler(struct.PyTreeNode):
     members: Array  # item numbers, grouped by class
     starts: Array
     counts: Array
-    ways: int = static()
-    shots: int = static()
-    queries: int = static()
-    variants: int = static(default=1)  # each class stands for this many, such as its rotations
+    ways: int = struct.field(pytree_node=False)
+    shots: int = struct.field(pytree_node=False)
+    queries: int = struct.field(pytree_node=False)
+    variants: int = struct.field(
+        pytree_node=False, default=1
+    )  # each class stands for this many, such as its rotations
 
     @classmethod
     def create(
@@ -42,7 +44,11 @@ class ClassSampler(struct.PyTreeNode):
     ) -> "ClassSampler":
         """`labels` index `names`. Items with a negative label are never drawn."""
         sizes = np.bincount(labels + 1, minlength=len(names) + 1)
-        members, starts, counts = np.argsort(labels, kind="stable"), np.cumsum(sizes)[:-1], sizes[1:]
+        members, starts, counts = (
+            np.argsort(labels, kind="stable"),
+            np.cumsum(sizes)[:-1],
+            sizes[1:],
+        )
         sampler = cls(jnp.asarray(members), jnp.asarray(starts), jnp.asarray(counts), **episode)
         if sampler.ways > len(names) * sampler.variants:
             raise ValueError(
@@ -53,7 +59,7 @@ class ClassSampler(struct.PyTreeNode):
             raise ValueError(
                 f"{sampler.shots} shots and {sampler.queries} queries need "
                 f"{sampler.shots + sampler.queries} examples a class, "
-                f"but {str(names[counts.argmin()])!r} in the {split} split has {counts.min()}"
+                f"but {str(names[int(counts.argmin())])!r} in the {split} split has {counts.min()}"
             )
         return sampler
 
@@ -65,10 +71,14 @@ class ClassSampler(struct.PyTreeNode):
         ranks = jax.vmap(distinct, (0, None, 0))(
             jax.random.split(item_key, self.ways), each, self.counts[classes]
         )
-        return self.members[self.starts[classes] + ranks.T].ravel(), jnp.tile(chosen % self.variants, each)
+        return self.members[self.starts[classes] + ranks.T].ravel(), jnp.tile(
+            chosen % self.variants, each
+        )
 
     def task(self, inputs: Any) -> Task:
         """Splits inputs, in the order of `choose`, into a labelled task."""
         labels = jnp.tile(jnp.eye(self.ways), (self.shots + self.queries, 1))
         examples, cut = Examples(inputs, labels), self.ways * self.shots
-        return Task(*(jax.tree.map(lambda x, p=part: x[p], examples) for part in (np.s_[:cut], np.s_[cut:])))
+        return Task(
+            *(jax.tree.map(lambda x, p=part: x[p], examples) for part in (np.s_[:cut], np.s_[cut:]))
+        )

@@ -44,8 +44,3 @@ class Episodes(struct.PyTreeNode):
 @jax.jit
 def _plan_all(episodes: Episodes, keys: Array) -> Any:
     return jax.vmap(episodes.plan)(keys)
-
-
-def static(**options: Any) -> Any:
-    """Declares a field that is part of the compiled program, not an array."""
-    return struct.field(pytree_node=False, **options)

@@ -17,7 +17,7 @@ from scipy import sparse
 
 from camml_jax.meta import Task
 from camml_jax.tasks.classes import ClassSampler
-from camml_jax.tasks.episodes import Episodes, static
+from camml_jax.tasks.episodes import Episodes
 
 _MOST_VALUES = 2**28  # of dense features in one episode
 
@@ -28,14 +28,20 @@ class Rows(struct.PyTreeNode):
     starts: Array
     columns: Array
     values: Array
-    longest: int = static()
-    width: int = static()
+    longest: int = struct.field(pytree_node=False)
+    width: int = struct.field(pytree_node=False)
 
     @classmethod
     def of(cls, matrix: sparse.csr_array) -> "Rows":
         columns, values = np.append(matrix.indices, 0), np.append(matrix.data, 0).astype(np.float32)
         longest = max(int(np.diff(matrix.indptr).max()), 1)
-        return cls(jnp.asarray(matrix.indptr), jnp.asarray(columns), jnp.asarray(values), longest, matrix.shape[1])
+        return cls(
+            jnp.asarray(matrix.indptr),
+            jnp.asarray(columns),
+            jnp.asarray(values),
+            longest,
+            matrix.shape[1],
+        )
 
     def dense(self, rows: Array) -> Array:
         entries = self.starts[rows, None] + jnp.arange(self.longest)
@@ -55,13 +61,15 @@ class Rows(struct.PyTreeNode):
 
 
 def unit_scaled(features: sparse.csr_array) -> sparse.csr_array:
-    """Scales each feature to at most 1 in size, then all of them so that rows have length near 1."""
+    """Scales each feature to at most 1, then all of them so that rows have length near 1."""
     largest = abs(features).max(axis=0).toarray().ravel()
     scaled = sparse.csr_array(features.multiply(1 / np.where(largest > 0, largest, 1)))
     return scaled / (np.sqrt(np.square(scaled.data).sum() / scaled.shape[0]) or 1)
 
 
-def stacked(nodes: Array, senders: Array, receivers: Array, edges: Array, pool: Array) -> jraph.GraphsTuple:
+def stacked(
+    nodes: Array, senders: Array, receivers: Array, edges: Array, pool: Array
+) -> jraph.GraphsTuple:
     return jraph.GraphsTuple(nodes, edges, receivers, senders, pool, n_node=None, n_edge=None)
 
 
@@ -74,8 +82,8 @@ class NodeEpisodes(Episodes):
     adjacency: Rows
     features: Rows
     sampler: ClassSampler
-    fanout: int = static()
-    depth: int = static()
+    fanout: int = struct.field(pytree_node=False)
+    depth: int = struct.field(pytree_node=False)
 
     @property
     def lookahead(self) -> int:
@@ -94,17 +102,23 @@ class NodeEpisodes(Episodes):
             )
         levels, real = [roots], []
         for hop in range(self.depth):
-            nodes, present = self.adjacency.sample(jax.random.fold_in(key, hop + 2), levels[-1], self.fanout)
+            nodes, present = self.adjacency.sample(
+                jax.random.fold_in(key, hop + 2), levels[-1], self.fanout
+            )
             levels.append(nodes.ravel())
             real.append(present)
-        return [jnp.hstack([a.reshape(len(roots), -1) for a in arrays]) for arrays in (levels, real)]
+        return [
+            jnp.hstack([a.reshape(len(roots), -1) for a in arrays]) for arrays in (levels, real)
+        ]
 
     def draw(self, staged: Any) -> Task:
         nodes, real = staged
         features = self.features.dense(nodes.ravel()).reshape(*nodes.shape, -1)
         children = jnp.broadcast_to(jnp.arange(1, self.tree_size), real.shape)
         roots = jnp.zeros(nodes.shape).at[:, 0].set(1)
-        graphs = stacked(features, children, (children - 1) // self.fanout, real.astype(roots.dtype), roots)
+        graphs = stacked(
+            features, children, (children - 1) // self.fanout, real.astype(roots.dtype), roots
+        )
         return self.sampler.task(graphs)
 
 
@@ -113,9 +127,11 @@ def stack_graphs(graphs: Sequence[jraph.GraphsTuple]) -> jraph.GraphsTuple:
 
     def padded(arrays: list) -> Array:
         longest = max(map(len, arrays))
-        return jnp.asarray(np.stack([
-            np.pad(a, [(0, longest - len(a))] + [(0, 0)] * (np.ndim(a) - 1)) for a in arrays
-        ]))  # fmt: skip
+        return jnp.asarray(
+            np.stack(
+                [np.pad(a, [(0, longest - len(a))] + [(0, 0)] * (np.ndim(a) - 1)) for a in arrays]
+            )
+        )
 
     return stacked(
         padded([np.asarray(g.nodes, np.float32) for g in graphs]),

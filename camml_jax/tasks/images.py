@@ -5,11 +5,12 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
+from flax import struct
 from jax import Array
 
 from camml_jax.meta import Task
 from camml_jax.tasks.classes import ClassSampler, distinct
-from camml_jax.tasks.episodes import Episodes, Examples, static
+from camml_jax.tasks.episodes import Episodes, Examples
 
 RESIDENT_BYTES = 2**31  # larger sets stay on disk, and are read ahead of the step
 _STAGED_IMAGES = 4096
@@ -31,7 +32,7 @@ class ImageSource(Episodes):
     """Keeps `uint8` images on the device if they fit. Its plans are `(image numbers, rest)`."""
 
     resident: Array | None
-    on_disk: _OnDisk | None = static()
+    on_disk: _OnDisk | None = struct.field(pytree_node=False)
 
     @classmethod
     def of(cls, images: np.ndarray, *args: Any, **fields: Any) -> Any:
@@ -74,8 +75,8 @@ class ImageEpisodes(ImageSource):
     """Few-shot classification. A sampler with four variants makes each rotation a class."""
 
     sampler: ClassSampler
-    flip: bool = static(default=False)
-    crop: bool = static(default=False)
+    flip: bool = struct.field(pytree_node=False, default=False)
+    crop: bool = struct.field(pytree_node=False, default=False)
 
     def plan(self, key: Array) -> Any:
         choice_key, augment_key = jax.random.split(key)
@@ -92,9 +93,9 @@ class ImageBatches(ImageSource):
 
     members: Array  # the images to draw from
     labels: Array  # of the members
-    size: int = static()
-    flip: bool = static(default=False)
-    crop: bool = static(default=False)
+    size: int = struct.field(pytree_node=False)
+    flip: bool = struct.field(pytree_node=False, default=False)
+    crop: bool = struct.field(pytree_node=False, default=False)
 
     def plan(self, key: Array) -> Any:
         choice_key, augment_key = jax.random.split(key)
@@ -114,22 +115,30 @@ class PixelEpisodes(ImageSource):
     sample, or the whole picture (support included) if there are enough of them.
     """
 
-    count: int = static()
-    side: int = static()
-    shots: int = static()
-    queries: int = static()
-    ordered: bool = static(default=False)
+    count: int = struct.field(pytree_node=False)
+    side: int = struct.field(pytree_node=False)
+    shots: int = struct.field(pytree_node=False)
+    queries: int = struct.field(pytree_node=False)
+    ordered: bool = struct.field(pytree_node=False, default=False)
 
     def plan(self, key: Array) -> Any:
         image_key, support_key, query_key = jax.random.split(key, 3)
         pixels = self.side**2
-        support = jnp.arange(self.shots) if self.ordered else distinct(support_key, self.shots, pixels)
-        query = jnp.arange(pixels) if self.queries >= pixels else distinct(query_key, self.queries, pixels)
+        support = (
+            jnp.arange(self.shots) if self.ordered else distinct(support_key, self.shots, pixels)
+        )
+        query = (
+            jnp.arange(pixels)
+            if self.queries >= pixels
+            else distinct(query_key, self.queries, pixels)
+        )
         return jax.random.randint(image_key, (), 0, self.count), (support, query)
 
     def draw(self, staged: Any) -> Task:
         colours = self.fetch(staged[0]).reshape(self.side**2, -1) / 255
-        return Task(*(
-            Examples(jnp.stack(jnp.divmod(pixels, self.side), -1) / self.side, colours[pixels])
-            for pixels in staged[1]
-        ))  # fmt: skip
+        return Task(
+            *(
+                Examples(jnp.stack(jnp.divmod(pixels, self.side), -1) / self.side, colours[pixels])
+                for pixels in staged[1]
+            )
+        )

@@ -4,10 +4,11 @@ import math
 
 import jax
 import jax.numpy as jnp
+from flax import struct
 from jax import Array
 
 from camml_jax.meta import Task
-from camml_jax.tasks.episodes import Episodes, Examples, static
+from camml_jax.tasks.episodes import Episodes, Examples
 
 _LOWEST, _HIGHEST = (0.1, 0.8, 0.0), (5.0, 1.2, math.pi)  # amplitude, frequency, phase
 
@@ -15,9 +16,9 @@ _LOWEST, _HIGHEST = (0.1, 0.8, 0.0), (5.0, 1.2, math.pi)  # amplitude, frequency
 class Sinusoids(Episodes):
     """Inputs are uniform in `[-5, 5]`. With `grid`, the queries are evenly spaced instead."""
 
-    shots: int = static()
-    queries: int = static()
-    grid: bool = static(default=False)
+    shots: int = struct.field(pytree_node=False)
+    queries: int = struct.field(pytree_node=False)
+    grid: bool = struct.field(pytree_node=False, default=False)
 
     def plan(self, key: Array) -> Task:
         wave_key, support_key, query_key = jax.random.split(key, 3)
@@ -28,4 +29,6 @@ class Sinusoids(Episodes):
         query = jax.random.uniform(query_key, (self.queries, 1), minval=-5, maxval=5)
         if self.grid:
             query = jnp.linspace(-5, 5, self.queries)[:, None]
-        return Task(*(Examples(x, amplitude * jnp.sin(frequency * x + phase)) for x in (support, query)))
+        return Task(
+            *(Examples(x, amplitude * jnp.sin(frequency * x + phase)) for x in (support, query))
+        )

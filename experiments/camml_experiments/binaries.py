@@ -24,7 +24,9 @@ def builder(kind: str) -> Callable[[cli.Request], Any]:
 def main(kind: str, *arguments: str) -> dict[str, Any]:
     """Runs `camml-<kind>` with these command-line arguments, and returns its results."""
     known, _, job = _BINARIES[kind]
-    usage = f"camml-{kind}: meta-trains, validates and tests on {job}.\nRerun a command to resume it."
+    usage = (
+        f"camml-{kind}: meta-trains, validates and tests on {job}.\nRerun a command to resume it."
+    )
     request = cli.request(KINDS[kind], known, [kind, *arguments], usage)
 
     from camml_experiments import driver, runtime

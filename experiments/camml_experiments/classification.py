@@ -24,10 +24,17 @@ _PRETRAINING_BATCH = 128
 def _episodes(settings: Any, split: str, found: ImageSet) -> ImageEpisodes:
     training = split == "train"
     sampler = ClassSampler.create(
-        found.labels, found.names, split, ways=settings.ways, shots=settings.shots,
-        queries=settings.queries, variants=4 if training and settings.rotations else 1,
-    )  # fmt: skip
-    return ImageEpisodes.of(found.images, sampler, training and settings.flip, training and settings.crop)
+        found.labels,
+        found.names,
+        split,
+        ways=settings.ways,
+        shots=settings.shots,
+        queries=settings.queries,
+        variants=4 if training and settings.rotations else 1,
+    )
+    return ImageEpisodes.of(
+        found.images, sampler, training and settings.flip, training and settings.crop
+    )
 
 
 def _pretrained(request: Request, splits: Mapping[str, ImageSet], state: meta.State) -> meta.State:
@@ -36,13 +43,21 @@ def _pretrained(request: Request, splits: Mapping[str, ImageSet], state: meta.St
     folder = Path(request.settings.pretrain_dir or request.workdir / "pretraining")
     members = np.flatnonzero(train.labels >= 0)
     batches = ImageBatches.of(
-        train.images, jnp.asarray(members), jnp.asarray(train.labels[members]),
-        _PRETRAINING_BATCH // settings.meta_batch, settings.flip, settings.crop,
-    )  # fmt: skip
+        train.images,
+        jnp.asarray(members),
+        jnp.asarray(train.labels[members]),
+        _PRETRAINING_BATCH // settings.meta_batch,
+        settings.flip,
+        settings.crop,
+    )
     held_out = _episodes(settings, "val", splits["val"])
     build = functools.partial(classification.pretraining, classes=len(train.names))
-    experiment = Experiment({"train": batches, "val": held_out, "test": held_out}, train.images.shape[1:], build)
-    with driver.trained(request._replace(settings=settings, workdir=folder), experiment, wait=True) as (_, progress, _):
+    experiment = Experiment(
+        {"train": batches, "val": held_out, "test": held_out}, train.images.shape[1:], build
+    )
+    with driver.trained(
+        request._replace(settings=settings, workdir=folder), experiment, wait=True
+    ) as (_, progress, _):
         backbone = trees.pick(progress.best, "^model/params/backbone/")
     return state._replace(params=trees.put(state.params, backbone))
 
@@ -51,8 +66,12 @@ def experiment(request: Request) -> Experiment:
     settings, side, channels = request.settings, request.settings.image_size, 0
     if request.eval_only and (checkpoint := checkpoints.restore(request.workdir)):
         side, _, channels = checkpoint.notes["shape"]
-    splits = images.load_classes(settings.data, side, channels, seed=settings.split_seed, ways=settings.ways)
-    used = {s: found for s, found in splits.items() if s == "test" or not request.eval_only} or splits
+    splits = images.load_classes(
+        settings.data, side, channels, seed=settings.split_seed, ways=settings.ways
+    )
+    used = {
+        s: found for s, found in splits.items() if s == "test" or not request.eval_only
+    } or splits
     return Experiment(
         {split: _episodes(settings, split, found) for split, found in used.items()},
         next(iter(splits.values())).images.shape[1:],
@@ -61,5 +80,7 @@ def experiment(request: Request) -> Experiment:
             "normalisation": "transductive" if settings.transductive else "inductive",
             "backbone": f"{settings.backbone} x {settings.width}",
         },
-        warm_start=lambda state: _pretrained(request, splits, state) if settings.pretrain_steps else state,
+        warm_start=lambda state: (
+            _pretrained(request, splits, state) if settings.pretrain_steps else state
+        ),
     )

@@ -36,10 +36,14 @@ class Request(NamedTuple):
     save_seconds: float = 60
 
 
-def parse(values: flags.FlagValues, argv: Sequence[str], usage: str, positional: bool = False) -> list[str]:
+def parse(
+    values: flags.FlagValues, argv: Sequence[str], usage: str, positional: bool = False
+) -> list[str]:
     """Parses the command line into `values`, and returns the positional arguments."""
     if {"--help", "-h", "--helpfull", "--helpshort"} & {*argv[1:]}:
-        print(usage.strip(), *values.get_help(include_special_flags=False).splitlines()[2:], sep="\n")
+        print(
+            usage.strip(), *values.get_help(include_special_flags=False).splitlines()[2:], sep="\n"
+        )
         raise SystemExit(0)
     rest = values(list(argv))[1:]
     if rest and not positional:
@@ -47,20 +51,30 @@ def parse(values: flags.FlagValues, argv: Sequence[str], usage: str, positional:
     return rest
 
 
-def request(kind: type[Settings], presets: Mapping[str, dict], argv: Sequence[str], usage: str) -> Request:
+def request(
+    kind: type[Settings], presets: Mapping[str, dict], argv: Sequence[str], usage: str
+) -> Request:
     values = flags.FlagValues()
     for field in dataclasses.fields(kind):
         choices = f" One of {', '.join(field.metadata['of'])}." if field.metadata["of"] else ""
-        _DEFINE[field.type](field.name, field.default, field.metadata["help"] + choices, flag_values=values)
+        _DEFINE[field.type](
+            field.name, field.default, field.metadata["help"] + choices, flag_values=values
+        )
     flags.DEFINE_enum("preset", None, list(presets), "Settings that flags override.", values)
     flags.DEFINE_string("workdir", None, "The run's folder. By default it is under runs/.", values)
-    flags.DEFINE_boolean("eval_only", False, "Test the run in --workdir, with its settings.", values)
+    flags.DEFINE_boolean(
+        "eval_only", False, "Test the run in --workdir, with its settings.", values
+    )
     flags.DEFINE_float("save_seconds", 60, "Time between checkpoints.", 0, flag_values=values)
-    tuned = "".join(f"\nDefaults for {base}: {own}" for base, own in TUNED.get(kind.kind, {}).items())
+    tuned = "".join(
+        f"\nDefaults for {base}: {own}" for base, own in TUNED.get(kind.kind, {}).items()
+    )
     parse(values, argv, f"{usage}\nPresets: {', '.join(presets)}{tuned}")
 
-    given = {f.name: values[f.name].value for f in dataclasses.fields(kind) if values[f.name].present}
-    chosen = presets.get(values.preset, {}) | given
+    given = {
+        f.name: values[f.name].value for f in dataclasses.fields(kind) if values[f.name].present
+    }
+    chosen: dict[str, Any] = presets.get(values.preset, {}) | given
     if chosen.get("data") and Path(chosen["data"]).expanduser().exists():
         chosen["data"] = str(Path(chosen["data"]).expanduser().resolve())
     if values.eval_only and values.workdir:
@@ -82,15 +96,19 @@ def default_workdir(settings: Settings) -> Path:
     return Path("runs") / f"{settings.kind}-{settings.method}-{digest}"
 
 
+def _log_to_terminal() -> None:
+    """Shows this project's messages, without those of the libraries beneath it."""
+    for name in "camml_jax", "camml_experiments":
+        logger = logging.getLogger(name)
+        logger.handlers, logger.propagate = [logging.StreamHandler()], False
+        logger.setLevel(logging.INFO)
+
+
 def binary(main: Callable[[Sequence[str]], Any]) -> Callable[[], None]:
     """Makes a console script. Set `CAMML_TRACEBACK=1` to see where an error came from."""
 
     def run() -> None:
-        handler = logging.StreamHandler()
-        for name in "camml_jax", "camml_experiments":
-            logger = logging.getLogger(name)
-            logger.handlers, logger.propagate = [handler], False
-            logger.setLevel(logging.INFO)
+        _log_to_terminal()
         try:
             main(sys.argv)
         except KeyboardInterrupt:

@@ -47,7 +47,9 @@ def _measure(run: trained.Trained, task: meta.Task) -> dict[str, Any]:
     def loss_at(k: Array) -> Array:
         last = [*common][-1]
         raw = nn.CURVATURE_BOUND * jnp.arctanh(k / nn.CURVATURE_BOUND)
-        return learner.on_query(trees.put(path.params, {last: jnp.full_like(common[last], raw)}), task)[0]
+        return learner.on_query(
+            trees.put(path.params, {last: jnp.full_like(common[last], raw)}), task
+        )[0]
 
     generated = trees.pick(path.start, meta.CURVATURES)
     # The same adapted weights, under each stage's curvatures.
@@ -59,19 +61,25 @@ def _measure(run: trained.Trained, task: meta.Task) -> dict[str, Any]:
         "plain_loss": descent.observed,
         "sweep": lax.map(loss_at, _SWEEP),
         "features": jnp.stack(ends),
-        "colours": task.query.targets.argmax(-1) if metric == "accuracy" else task.query.targets[:, 0],
+        "colours": task.query.targets.argmax(-1)
+        if metric == "accuracy"
+        else task.query.targets[:, 0],
     }
 
 
 def draw(workdir: Path, results: Mapping[str, Any], count: int, path: Path) -> bool:
     """Draws the figures on `count` test tasks. Returns False if the run adapts no curvature."""
-    settings = KINDS[results["kind"]](**{k: v for k, v in results["flags"].items() if k != "preset"})
+    settings = KINDS[results["kind"]](
+        **{k: v for k, v in results["flags"].items() if k != "preset"}
+    )
     if not (methods.adapts_curvature(settings) and settings.eval_steps):
         return False
     runtime.start()
     run = camml_jax.load(workdir)
     run = dataclasses.replace(run, settings=settings, recipe=trained.build(settings, run.shape))
-    episodes = binaries.builder(settings.kind)(cli.Request(settings, workdir, eval_only=True)).episodes["test"]
+    episodes = binaries.builder(settings.kind)(
+        cli.Request(settings, workdir, eval_only=True)
+    ).episodes["test"]
     measure = jax.jit(lambda task: _measure(run, jax.tree.map(lambda x: x[0], task)))
     each = [measure(episodes.sample(held_out_keys("test", i, i + 1))) for i in range(count)]
     with plots.panels(path, 3, 3) as grid:
@@ -85,14 +93,18 @@ def _plot(panels: Any, found: Mapping[str, np.ndarray], metric: str) -> None:
     steps = np.arange(1, found["loss"].shape[1] + 1)
 
     axes = next(panels)
-    axes.hist([stages[:, -1, i].ravel() for i in range(len(layers))], 30, histtype="step", label=layers)
+    axes.hist(
+        [stages[:, -1, i].ravel() for i in range(len(layers))], 30, histtype="step", label=layers
+    )
     axes.set(title="Adapted curvatures", xlabel="curvature")
     axes.legend(fontsize="small")
 
     axes = next(panels)
     moved = np.linalg.norm((stages - stages[:, :1]).reshape(len(stages), 3, -1), axis=-1).mean(0)
     bars = axes.bar(["common", "generated", "updated"], moved)
-    axes.bar_label(bars, [f"{metric} {score:.3g}" for score in found["scores"].mean(0)], fontsize="small")
+    axes.bar_label(
+        bars, [f"{metric} {score:.3g}" for score in found["scores"].mean(0)], fontsize="small"
+    )
     axes.set(title="How far curvature moves", ylabel="distance from the common one")
 
     axes = next(panels)

@@ -18,12 +18,21 @@ from camml_jax.runs.methods import Recipe
 _log = logging.getLogger(__name__)
 # What a test of a finished run may change as well.
 _TEST_TIME = {
-    "data", "split_seed", "ways", "shots", "queries", "eval_inner_steps", "transductive", "ordered",
-}  # fmt: skip
+    "data",
+    "split_seed",
+    "ways",
+    "shots",
+    "queries",
+    "eval_inner_steps",
+    "transductive",
+    "ordered",
+}
 
 
 @contextlib.contextmanager
-def trained(request: Request, experiment: Experiment, wait: bool = False) -> Iterator[tuple[Recipe, training.Progress, dict]]:
+def trained(
+    request: Request, experiment: Experiment, wait: bool = False
+) -> Iterator[tuple[Recipe, training.Progress, dict]]:
     """Holds the workdir, and yields the run once it has taken all its steps.
 
     With `wait`, another run in the same workdir is waited for, not refused.
@@ -31,18 +40,32 @@ def trained(request: Request, experiment: Experiment, wait: bool = False) -> Ite
     settings = request.settings
     for split in ("test",) if request.eval_only else ("train", "val", "test"):
         if split not in experiment.episodes:
-            raise ValueError(f"the data has no {split} split, only {', '.join(experiment.episodes)}")
+            raise ValueError(
+                f"the data has no {split} split, only {', '.join(experiment.episodes)}"
+            )
     if not request.eval_only and settings.meta_batch % jax.device_count():
-        raise ValueError(f"--meta_batch={settings.meta_batch} is not a multiple of the {jax.device_count()} devices")
-    with workdir.locked(request.workdir, wait) if runtime.is_first_host() else contextlib.nullcontext():
-        first = workdir.first_settings(request.workdir, settings, FREE | _TEST_TIME if request.eval_only else FREE)
+        raise ValueError(
+            f"--meta_batch={settings.meta_batch} does not divide among {jax.device_count()} devices"
+        )
+    with (
+        workdir.locked(request.workdir, wait)
+        if runtime.is_first_host()
+        else contextlib.nullcontext()
+    ):
+        first = workdir.first_settings(
+            request.workdir, settings, FREE | _TEST_TIME if request.eval_only else FREE
+        )
         # The schedules keep the length that they had at the first launch.
-        recipe = experiment.build(dataclasses.replace(settings, steps=first.steps), experiment.shape)
+        recipe = experiment.build(
+            dataclasses.replace(settings, steps=first.steps), experiment.shape
+        )
         progress, notes = training.begin(request, experiment, recipe)
         runtime.agreed(0)  # every host has read the workdir before the first one writes to it
         step = int(progress.state.step)
         if step > settings.steps and not request.eval_only:
-            raise ValueError(f"{request.workdir} has taken {step} steps, more than --steps={settings.steps}")
+            raise ValueError(
+                f"{request.workdir} has taken {step} steps, more than --steps={settings.steps}"
+            )
         if not request.eval_only and (step < settings.steps or "compile_seconds" not in notes):
             if runtime.is_first_host():
                 workdir.record_settings(request.workdir, settings)
@@ -54,7 +77,9 @@ def run(request: Request, experiment: Experiment) -> dict[str, Any]:
     """Returns what it writes to `results.json`."""
     settings = request.settings
     with trained(request, experiment) as (recipe, progress, notes):
-        test = evaluator(recipe, experiment.episodes["test"], "test", settings.eval_tasks, settings.eval_steps)
+        test = evaluator(
+            recipe, experiment.episodes["test"], "test", settings.eval_tasks, settings.eval_steps
+        )
         columns = test(progress.best)
         if broken := np.count_nonzero(~np.isfinite(columns["loss"]).all(1)):
             raise FloatingPointError(
@@ -73,9 +98,16 @@ def run(request: Request, experiment: Experiment) -> dict[str, Any]:
             "p99": float(np.percentile(final, 99)),
             "by_step": scores.mean(0).tolist(),
             "ci95_by_step": [interval(column)[1] for column in scores.T],
-            **{name: float(np.nanmean(c[:, -1])) for name, c in columns.items() if np.isfinite(c[:, -1]).any()},
+            **{
+                name: float(np.nanmean(c[:, -1]))
+                for name, c in columns.items()
+                if np.isfinite(c[:, -1]).any()
+            },
             **experiment.notes,
-            **{key: notes.get(key) for key in ("validation", "best_step", "seconds_per_step", "compile_seconds")},
+            **{
+                key: notes.get(key)
+                for key in ("validation", "best_step", "seconds_per_step", "compile_seconds")
+            },
             "steps_taken": int(progress.state.step),
             "masked_simulations": notes.get("masked", 0),
             "skipped_updates": int(progress.state.skipped),
@@ -95,10 +127,20 @@ def run(request: Request, experiment: Experiment) -> dict[str, Any]:
 
 def _announce(request: Request, experiment: Experiment, results: dict[str, Any]) -> None:
     settings = request.settings
-    about = [f"{settings.eval_tasks} test tasks", f"{settings.eval_steps} inner steps", f"seed {settings.seed}"]
+    about = [
+        f"{settings.eval_tasks} test tasks",
+        f"{settings.eval_steps} inner steps",
+        f"seed {settings.seed}",
+    ]
     about += [f"{name} {value}" for name, value in experiment.notes.items()]
-    print(f"{settings.method}: {settings.metric} {results['mean']:.4g} ± {results['ci95']:.2g} ({', '.join(about)})")
+    print(
+        f"{settings.method}: {settings.metric} {results['mean']:.4g} ± {results['ci95']:.2g}",
+        f"({', '.join(about)})",
+    )
     if results.get("past_antipode", 0) > 0.01:
-        _log.warning("%.1f%% of features pass an antipode: lower --feature_scale.", 100 * results["past_antipode"])
+        _log.warning(
+            "%.1f%% of features pass an antipode: lower --feature_scale.",
+            100 * results["past_antipode"],
+        )
     pictures = sorted(p.name for p in request.workdir.iterdir() if p.suffix in (".png", ".html"))
     print(f"In {request.workdir}: results.json, {', '.join(pictures)}")

@@ -53,7 +53,9 @@ def evaluator(recipe: Recipe, episodes: Episodes, split: str, count: int, steps:
 
     def evaluate(params: meta.MetaParams) -> dict[str, np.ndarray]:
         parts = [
-            jax.device_get(score(params, episodes, episodes.stage(held_out_keys(split, i, i + size))))
+            jax.device_get(
+                score(params, episodes, episodes.stage(held_out_keys(split, i, i + size)))
+            )
             for i in range(0, count, size)
         ]
         return jax.tree.map(lambda *xs: np.concatenate(xs)[:count].astype(float), *parts)

@@ -54,12 +54,16 @@ def make_task(rng: np.random.Generator, family: str) -> meta.Task:
     real = np.float32(np.arange(_EDGES) < adjacency.nnz)
     graph = jraph.GraphsTuple(np.float32(features), real, receivers, senders, None, None, None)
     pairs = rng.permutation(np.transpose(np.triu_indices(_NODES, 1)))[: _SUPPORT + _QUERY]
-    return meta.Task(*((graph, part, np.float32(hops[*part.T])) for part in np.split(pairs, [_SUPPORT])))
+    return meta.Task(
+        *((graph, part, np.float32(hops[*part.T])) for part in np.split(pairs, [_SUPPORT]))
+    )
 
 
 def make_tasks(seed: int, count: int) -> meta.Task:
     rng = np.random.default_rng(seed)
-    return jax.tree.map(lambda *xs: np.stack(xs), *(make_task(rng, FAMILIES[i % 3]) for i in range(count)))
+    return jax.tree.map(
+        lambda *xs: np.stack(xs), *(make_task(rng, FAMILIES[i % 3]) for i in range(count))
+    )
 
 
 class Embedder(flax.linen.Module):
@@ -78,17 +82,25 @@ class Embedder(flax.linen.Module):
         return geometry.dist(points[pairs[:, 0]], points[pairs[:, 1]], k), flat
 
 
-def train_and_test(fixed: Any, rate: Any, steps: int, tasks: Sequence[meta.Task]) -> dict[str, Array]:
+def train_and_test(
+    fixed: Any, rate: Any, steps: int, tasks: Sequence[meta.Task]
+) -> dict[str, Array]:
     """Trains on `tasks[0]`. Returns each other set's errors, and the last one's curvatures."""
     model = Embedder(fixed)
 
     def objective(params: Any, data: tuple) -> tuple[Array, dict]:
         predicted, flat = model.apply(params, *data[:2])
         aux = {"features": jnp.stack([predicted, flat, data[2]], -1)}
-        return jnp.square(predicted - data[2]).mean(), aux | ({"k": curvatures(params)[0, 0]} if fixed is None else {})
+        return jnp.square(predicted - data[2]).mean(), aux | (
+            {"k": curvatures(params)[0, 0]} if fixed is None else {}
+        )
 
-    settings = SinusoidSettings(steps=steps, inner_steps=3, inner_clip=0, multi_step_loss=False, extra_step_scale=1)
-    settings = dataclasses.replace(settings, method="caml" if fixed is None else "maml", inner_rate=rate, curvature_rate=1.0)
+    settings = SinusoidSettings(
+        steps=steps, inner_steps=3, inner_clip=0, multi_step_loss=False, extra_step_scale=1
+    )
+    settings = dataclasses.replace(
+        settings, method="caml" if fixed is None else "maml", inner_rate=rate, curvature_rate=1.0
+    )
     learner = dataclasses.replace(methods.supervised(settings, objective), mesh=None)
     example, key = jax.tree.map(lambda x: x[0], tasks[0].support), jax.random.key(0)
 
@@ -99,7 +111,10 @@ def train_and_test(fixed: Any, rate: Any, steps: int, tasks: Sequence[meta.Task]
     state = learner.init(key, model.init(key, *example[:2]), example)
     state, _ = lax.scan(update, state, jax.random.split(key, steps))
     held_out = jax.tree.map(lambda *xs: jnp.concatenate(xs), *tasks[1:])
-    return {name: x[:, 0] for name, x in learner.evaluate(state.params, held_out, every_step=False).items()}
+    return {
+        name: x[:, 0]
+        for name, x in learner.evaluate(state.params, held_out, every_step=False).items()
+    }
 
 
 def main(argv: Sequence[str]) -> None:
@@ -115,15 +130,24 @@ def main(argv: Sequence[str]) -> None:
     for fixed in None, *FIXED:
         # Each learner gets the same choice of inner rates, settled on the validation tasks.
         trials = [jax.device_get(run(fixed, rate, values.steps, tasks)) for rate in (0.03, 0.1)]
-        best = min(trials, key=lambda trial: np.nan_to_num(trial["loss"][:count].mean(), nan=np.inf))
+        best = min(
+            trials, key=lambda trial: np.nan_to_num(trial["loss"][:count].mean(), nan=np.inf)
+        )
         errors["CAML" if fixed is None else f"k = {fixed:g}"] = best["loss"][count:]
         adapted = best["k"][count:] if fixed is None else adapted
 
     print("| learner |", " | ".join(FAMILIES), "| all | all, less CAML |\n|" + " --- |" * 6)
     for name, error in errors.items():
         parts = [*(error[i::3] for i in range(3)), error, error - errors["CAML"]]
-        print(f"| {name} |", " | ".join("{:.4f} ± {:.4f}".format(*interval(part)) for part in parts), "|")
-    print("Adapted curvature:", *(f"{name} {adapted[i::3].mean():.2f}" for i, name in enumerate(FAMILIES)))
+        print(
+            f"| {name} |",
+            " | ".join("{:.4f} ± {:.4f}".format(*interval(part)) for part in parts),
+            "|",
+        )
+    print(
+        "Adapted curvature:",
+        *(f"{name} {adapted[i::3].mean():.2f}" for i, name in enumerate(FAMILIES)),
+    )
     with plots.panels(Path(values.picture), 1, 2, size=(5, 3.5)) as ((left, right),):
         for i, family in enumerate(FAMILIES):
             left.hist(adapted[i::3], np.linspace(-2, 2, 41), label=family)

@@ -17,12 +17,20 @@ def node_episodes(settings: GraphSettings, graph: graphs.Graph) -> dict[str, Nod
     episodes = {}
     for split, names in split_classes(graph.names, settings.split_seed, settings.ways).items():
         # The last entry is for unlabelled nodes, whose label is -1.
-        number = np.array([names.index(name) if name in names else -1 for name in [*graph.names, None]])
+        number = np.array(
+            [names.index(name) if name in names else -1 for name in [*graph.names, None]]
+        )
         sampler = ClassSampler.create(
-            number[graph.labels], names, split,
-            ways=settings.ways, shots=settings.shots, queries=settings.queries,
-        )  # fmt: skip
-        episodes[split] = NodeEpisodes(adjacency, features, sampler, settings.fanout, settings.depth)
+            number[graph.labels],
+            names,
+            split,
+            ways=settings.ways,
+            shots=settings.shots,
+            queries=settings.queries,
+        )
+        episodes[split] = NodeEpisodes(
+            adjacency, features, sampler, settings.fanout, settings.depth
+        )
     return episodes
 
 

@@ -11,7 +11,9 @@ from camml_experiments.workdir import read_metrics
 
 
 @contextlib.contextmanager
-def panels(path: Path, rows: int = 1, columns: int = 1, size: tuple[float, float] = (4, 3), **options: Any) -> Iterator[Any]:
+def panels(
+    path: Path, rows: int = 1, columns: int = 1, size: tuple[float, float] = (4, 3), **options: Any
+) -> Iterator[Any]:
     """Yields a `[rows, columns]` array of axes, then saves the figure."""
     import matplotlib
     from matplotlib.figure import Figure
@@ -33,9 +35,14 @@ def learning_curve(workdir: Path, metric: str) -> None:
     rows = read_metrics(workdir)
     with panels(workdir / "learning_curve.png", 1, 2) as grid:
         for axes, name in zip(grid.flat, ("loss", "validation"), strict=True):
-            points = np.array([(row["step"], row[name]) for row in rows if name in row]).reshape(-1, 2)
+            points = np.array([(row["step"], row[name]) for row in rows if name in row]).reshape(
+                -1, 2
+            )
             axes.plot(*points.T, marker="." if len(points) < 50 else None)
-            axes.set(xlabel="meta-updates", ylabel="training loss" if name == "loss" else f"validation {metric}")
+            axes.set(
+                xlabel="meta-updates",
+                ylabel="training loss" if name == "loss" else f"validation {metric}",
+            )
             if metric == "mse" and len(points):
                 log_scale(axes)
 
@@ -52,11 +59,15 @@ def sinusoid_fits(path: Path, tasks: Any, before: np.ndarray, after: np.ndarray)
 
 
 def completions(path: Path, tasks: Any, predictions: np.ndarray, side: int) -> None:
-    with panels(path, 3, len(predictions), size=(1.4, 1.4), subplot_kw={"xticks": [], "yticks": []}) as grid:
+    with panels(
+        path, 3, len(predictions), size=(1.4, 1.4), subplot_kw={"xticks": [], "yticks": []}
+    ) as grid:
         for i, column in enumerate(grid.T):
             given = np.full((side, side, 3), 0.5)
             given[*np.rint(tasks.support.inputs[i] * side).astype(int).T] = tasks.support.targets[i]
-            for axes, image in zip(column, (given, predictions[i], tasks.query.targets[i]), strict=True):
+            for axes, image in zip(
+                column, (given, predictions[i], tasks.query.targets[i]), strict=True
+            ):
                 axes.imshow(np.clip(image, 0, 1).reshape(side, side, 3))
         for axes, label in zip(grid[:, 0], ("support", "completion", "truth"), strict=True):
             axes.set_ylabel(label)
@@ -69,7 +80,9 @@ def adaptation_curves(path: Path, runs: Mapping[str, Mapping[str, Any]]) -> None
         for axes, metric in zip(grid.flat, metrics, strict=True):
             for name, run in runs.items():
                 if run["metric"] == metric:
-                    axes.errorbar(range(len(run["by_step"])), run["by_step"], run["ci95_by_step"], label=name)
+                    axes.errorbar(
+                        range(len(run["by_step"])), run["by_step"], run["ci95_by_step"], label=name
+                    )
             axes.set(xlabel="inner steps", ylabel=f"test {metric}")
             axes.xaxis.get_major_locator().set_params(integer=True)
             axes.legend(fontsize="small")
@@ -80,8 +93,15 @@ def adaptation_curves(path: Path, runs: Mapping[str, Mapping[str, Any]]) -> None
 def navigation_paths(path: Path, goals: np.ndarray, before: Any, after: Any) -> None:
     with panels(path, 1, len(goals), size=(3, 3), subplot_kw={"aspect": "equal"}) as grid:
         for i, axes in enumerate(grid.flat):
-            for rollouts, colour, label in (before, "grey", "before"), (after, "tab:red", "adapted"):
-                points = np.where(rollouts.weights[i, ..., None] > 0, rollouts.observations[i], np.nan)
-                axes.plot(points[..., 0], points[..., 1], color=colour, linewidth=0.8)[0].set_label(label)
+            for rollouts, colour, label in (
+                (before, "grey", "before"),
+                (after, "tab:red", "adapted"),
+            ):
+                points = np.where(
+                    rollouts.weights[i, ..., None] > 0, rollouts.observations[i], np.nan
+                )
+                axes.plot(points[..., 0], points[..., 1], color=colour, linewidth=0.8)[0].set_label(
+                    label
+                )
             axes.plot(*goals[i], "k*", markersize=12, label="goal")
         grid[0, 0].legend(fontsize="small")

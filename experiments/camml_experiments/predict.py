@@ -22,7 +22,9 @@ def as_text(cell: str) -> str:
 def main(argv: Sequence[str]) -> None:
     values = flags.FlagValues()
     flags.DEFINE_string("workdir", None, "The folder of a trained run.", values)
-    flags.DEFINE_string("support", None, "A folder or zip with a folder of images for each class.", values)
+    flags.DEFINE_string(
+        "support", None, "A folder or zip with a folder of images for each class.", values
+    )
     flags.DEFINE_string("query", None, "A folder or zip of images to label.", values)
     cli.parse(values, argv, __doc__)
     for name in "workdir", "support", "query":

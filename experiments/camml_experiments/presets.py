@@ -22,13 +22,14 @@ TUNED: dict[str, Presets] = {
     },
 }
 
+_PROTOCOLS: Presets = {
+    "caml_2x40": {},
+    "caml_3x80": {"width": 80, "depth": 3},
+    "gap": _GAP_PROTOCOL | {"steps": 70_000, "outer_rate": 1e-3, "eval_every": 5000},
+}
 SINUSOID: Presets = {
     f"{name}_{shots}shot": values | {"shots": shots}
-    for name, values in {
-        "caml_2x40": {},
-        "caml_3x80": {"width": 80, "depth": 3},
-        "gap": _GAP_PROTOCOL | {"steps": 70_000, "outer_rate": 1e-3, "eval_every": 5000},
-    }.items()
+    for name, values in _PROTOCOLS.items()
     for shots in (5, 10, 20)
 } | {"best": _BEST}
 SINUSOID["gap_20shot"]["gap_rate"] = 1e-4
@@ -48,6 +49,19 @@ _CAML = _PAPERS | {
 _GAP = _PAPERS | _GAP_PROTOCOL | {
     "width": 128, "outer_rate": 1e-4, "flip": True, "eval_every": 2000, "val_tasks": 500,
 }  # fmt: skip
+
+_MM = {"generator": False, "updater": "none"}
+# The rows of the CAML paper's Table 7, but for the last, which is the default.
+ABLATIONS: Presets = {
+    **{f"sm_fixed_{k:g}": {"factors": 1, "fixed_curvature": k} for k in (-1.0, -0.01, 0.01, 1.0)},
+    "sm": _MM | {"shared_curvature": True},
+    "mm": _MM,
+    "mm_cgs": {"updater": "none"},
+    "mm_cus_no_rates": {"generator": False, "updater": "directions"},
+    "mm_cus_no_directions": {"generator": False, "updater": "rates"},
+    "mm_cus": {"generator": False},
+    "no_attention": {"attention": False},
+}
 
 CLASSIFY: Presets = {
     f"caml_{data}_{backbone}_{shots}shot": _CAML
@@ -73,6 +87,11 @@ CLASSIFY: Presets = {
         "eval_tasks": 2000, "transductive": True,
     },
 }  # fmt: skip
+
+CLASSIFY |= {
+    f"ablation_{name}": CLASSIFY["caml_mini_imagenet_resnet12_1shot"] | changes
+    for name, changes in ABLATIONS.items()
+}
 
 GRAPH: Presets = {
     f"{ways}way_{shots}shot": {"ways": ways, "shots": shots} for ways in (2, 5) for shots in (1, 5)

@@ -8,7 +8,11 @@ from typing import Any
 _SINUSOID = {
     (40, 2, 1): {"maml": (1.24, 0.75, 0.49), "caml": (0.28, 0.09, 0.04)},
     (80, 3, 1): {"maml": (0.84, 0.56, 0.33), "caml": (0.14, 0.06, 0.03)},
-    (40, 2, 5): {"maml": (1.13, 0.77, 0.48), "meta_sgd": (0.90, 0.53, 0.31), "gap": (0.16, 0.04, 0.01)},
+    (40, 2, 5): {
+        "maml": (1.13, 0.77, 0.48),
+        "meta_sgd": (0.90, 0.53, 0.31),
+        "gap": (0.16, 0.04, 0.01),
+    },
 }
 # CelebA MSE from 10 and 100 random pixels, then from 10 and 100 ordered ones.
 _COMPLETION = {"maml": (0.040, 0.017, 0.055, 0.047), "caml": (0.034, 0.014, 0.052, 0.045)}
@@ -30,7 +34,11 @@ _CLASSIFICATION = {
 }  # fmt: skip
 # The same for Conv-4 trained on mini-ImageNet and tested elsewhere.
 _CROSS_DOMAIN = {
-    "tiered_imagenet": {"maml": (51.61, 65.76), "gap": (58.56, 72.82), "approx_gap": (57.47, 71.66)},
+    "tiered_imagenet": {
+        "maml": (51.61, 65.76),
+        "gap": (58.56, 72.82),
+        "approx_gap": (57.47, 71.66),
+    },
     "cub_gap": {"maml": (40.51, 53.09), "gap": (44.74, 64.88), "approx_gap": (43.77, 62.92)},
     "cars": {"maml": (33.57, 44.56), "gap": (38.44, 55.04), "approx_gap": (37.00, 53.28)},
 }

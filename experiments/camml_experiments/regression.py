@@ -14,14 +14,20 @@ from camml_jax.runs.methods import Recipe
 from camml_jax.tasks import Episodes, PixelEpisodes, Sinusoids
 
 
-def _examples(recipe: Recipe, params: meta.MetaParams, episodes: Episodes, count: int, steps: int) -> Any:
+def _examples(
+    recipe: Recipe, params: meta.MetaParams, episodes: Episodes, count: int, steps: int
+) -> Any:
     """Returns the first test tasks, and predictions for them before and after adapting."""
 
     def predict(task: meta.Task) -> tuple:
         path = recipe.learner.run(params, meta.fixed(task.support), steps)
-        return task, *(recipe.model.apply(p, task.query.inputs)[0] for p in (path.start, path.params))
+        return task, *(
+            recipe.model.apply(p, task.query.inputs)[0] for p in (path.start, path.params)
+        )
 
-    return jax.device_get(jax.jit(jax.vmap(predict))(episodes.sample(held_out_keys("test", 0, count))))
+    return jax.device_get(
+        jax.jit(jax.vmap(predict))(episodes.sample(held_out_keys("test", 0, count)))
+    )
 
 
 def sinusoids(request: Request) -> Experiment:
@@ -42,11 +48,15 @@ def completion(request: Request) -> Experiment:
         raise ValueError(f"--shots={settings.shots} is more than the {side**2} pixels of an image")
     episodes = {
         split: PixelEpisodes.of(
-            found, len(found), side, settings.shots,
-            settings.queries if split == "train" else side**2, settings.ordered,
+            found,
+            len(found),
+            side,
+            settings.shots,
+            settings.queries if split == "train" else side**2,
+            settings.ordered,
         )
         for split, found in images.load_pictures(settings.data, side).items()
-    }  # fmt: skip
+    }
 
     def draw(recipe: Recipe, params: meta.MetaParams) -> None:
         tasks, _, after = _examples(recipe, params, episodes["test"], 8, settings.eval_steps)

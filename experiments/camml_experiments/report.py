@@ -21,9 +21,18 @@ from camml_experiments.workdir import RESULTS_FORMAT
 _log = logging.getLogger(__name__)
 # Runs that agree on these were tested on the same tasks.
 _TASK_FLAGS = (
-    "data", "split_seed", "ways", "shots", "ordered", "image_size", "fanout", "env", "backend",
-    "rollouts", "horizon",
-)  # fmt: skip
+    "data",
+    "split_seed",
+    "ways",
+    "shots",
+    "ordered",
+    "image_size",
+    "fanout",
+    "env",
+    "backend",
+    "rollouts",
+    "horizon",
+)
 
 
 def read(path: Path) -> dict[str, Any]:
@@ -58,19 +67,37 @@ def _task_name(results: Mapping[str, Any]) -> str:
 
 
 def table(runs: Mapping[str, Mapping[str, Any]]) -> str:
-    rows = [["run", "task", "method", "updates", "tasks", "metric", "mean", "published", "paired difference"]]
+    rows = [
+        [
+            "run",
+            "task",
+            "method",
+            "updates",
+            "tasks",
+            "metric",
+            "mean",
+            "published",
+            "paired difference",
+        ]
+    ]
     rows.append(["---"] * len(rows[0]))
     for name, results in runs.items():
         first = next(other for other in runs if _tasks(runs[other]) == _tasks(results))
         pairs = np.array([*zip(results["scores"], runs[first]["scores"], strict=False)])
         change = interval(pairs[:, 0] - pairs[:, 1])
-        rows.append([
-            name, _task_name(results), results["flags"]["method"], str(results["steps_taken"]),
-            str(len(results["scores"])), results["metric"],
-            f"{results['mean']:.4g} ± {results['ci95']:.2g}",
-            f"{figure:.4g}" if (figure := published.figure(results)) else "",
-            "" if first == name else f"{change[0]:+.3g} ± {change[1]:.2g} from {first}",
-        ])  # fmt: skip
+        rows.append(
+            [
+                name,
+                _task_name(results),
+                results["flags"]["method"],
+                str(results["steps_taken"]),
+                str(len(results["scores"])),
+                results["metric"],
+                f"{results['mean']:.4g} ± {results['ci95']:.2g}",
+                f"{figure:.4g}" if (figure := published.figure(results)) else "",
+                "" if first == name else f"{change[0]:+.3g} ± {change[1]:.2g} from {first}",
+            ]
+        )
     cells = [[cell.replace("|", r"\|").replace("<", r"\<") for cell in row] for row in rows]
     widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
     return "\n".join(f"| {' | '.join(map(str.ljust, row, widths))} |" for row in cells)
@@ -79,10 +106,13 @@ def table(runs: Mapping[str, Mapping[str, Any]]) -> str:
 def main(argv: Sequence[str]) -> None:
     values = flags.FlagValues()
     flags.DEFINE_string("out", "runs/report", "The folder for the table and the figures.", values)
-    flags.DEFINE_integer("tasks", 50, "Test tasks for the curvature figures; 0 for none.", 0, 10_000, values)
+    flags.DEFINE_integer(
+        "tasks", 50, "Test tasks for the curvature figures; 0 for none.", 0, 10_000, values
+    )
     paths = [Path(path) for path in cli.parse(values, argv, __doc__, positional=True)]
     if not paths:
         raise ValueError("name at least one workdir")
+    paths = [path.parent if path.name == "results.json" else path for path in paths]
     short = len({path.name for path in paths}) == len(paths)
     folders = {path.name if short and path.name else str(path): path for path in paths}
     runs, out = {name: read(path) for name, path in folders.items()}, Path(values.out)
@@ -97,7 +127,9 @@ def main(argv: Sequence[str]) -> None:
 
             picture = out / f"curvature-{number}-{Path(name).name}.png"
             try:
-                drawn += [picture.name] * curvature_figures.draw(folders[name], results, values.tasks, picture)
+                drawn += [picture.name] * curvature_figures.draw(
+                    folders[name], results, values.tasks, picture
+                )
             except FileNotFoundError as error:
                 _log.warning("No curvature figures for %s: %s", name, error)
     print(f"In {out}: table.md, {', '.join(drawn)}")

@@ -5,6 +5,7 @@ from collections.abc import Callable
 from typing import Any
 
 import jax
+from flax import struct
 from jax import Array
 
 from camml_experiments import plots
@@ -14,11 +15,11 @@ from camml_jax import meta, rl
 from camml_jax.rl import families
 from camml_jax.runs import policies
 from camml_jax.runs.methods import Recipe
-from camml_jax.tasks.episodes import Episodes, static
+from camml_jax.tasks.episodes import Episodes
 
 
 class PolicyTasks(Episodes):
-    sample_task: Callable = static()
+    sample_task: Callable = struct.field(pytree_node=False)
 
     def plan(self, key: Array) -> rl.PolicyTask:
         task_key, rollout_key = jax.random.split(key)
@@ -33,7 +34,9 @@ def experiment(request: Request) -> Experiment:
     def draw(recipe: Recipe, params: meta.MetaParams) -> None:
         def episode(at: Any, task: rl.PolicyTask) -> Any:
             policy = functools.partial(recipe.learner.act, at)
-            return rl.simulate(family, policy, task.task, task.key, 3 if is_point else 1, settings.horizon)
+            return rl.simulate(
+                family, policy, task.task, task.key, 3 if is_point else 1, settings.horizon
+            )
 
         def show(task: rl.PolicyTask) -> Any:
             after = episode(recipe.learner.adapt(params, task, settings.eval_steps), task)
@@ -42,10 +45,16 @@ def experiment(request: Request) -> Experiment:
         tasks = episodes.sample(held_out_keys("test", 0, 4 if is_point else 1))
         if is_point:
             paths = jax.device_get(jax.jit(jax.vmap(show))(tasks))
-            plots.navigation_paths(request.workdir / "paths.png", jax.device_get(tasks.task), *paths)
+            plots.navigation_paths(
+                request.workdir / "paths.png", jax.device_get(tasks.task), *paths
+            )
         elif hasattr(family.env, "sys"):
-            physics = jax.tree.map(lambda x: x[0, :, 0], jax.device_get(jax.jit(jax.vmap(show))(tasks)))
+            physics = jax.tree.map(
+                lambda x: x[0, :, 0], jax.device_get(jax.jit(jax.vmap(show))(tasks))
+            )
             (request.workdir / "robot.html").write_text(families.page(family.env, physics), "utf-8")
 
     notes = {"env": settings.env, "backend": family.env.backend}
-    return Experiment(dict.fromkeys(("train", "val", "test"), episodes), (), policies.build, notes, draw=draw)
+    return Experiment(
+        dict.fromkeys(("train", "val", "test"), episodes), (), policies.build, notes, draw=draw
+    )

@@ -18,12 +18,13 @@ from camml_jax.data import cache
 
 def start() -> None:
     """Call before anything touches a device."""
-    if not jax.config.jax_compilation_cache_dir:
+    if not jax.config.values["jax_compilation_cache_dir"]:
         jax.config.update("jax_compilation_cache_dir", str(cache.folder() / "compiled"))
         jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.2)
     if "JAX_COORDINATOR_ADDRESS" in os.environ and not jax.distributed.is_initialized():
-        count, index = (os.environ.get(f"JAX_{name}") for name in ("NUM_PROCESSES", "PROCESS_ID"))
-        jax.distributed.initialize(num_processes=count and int(count), process_id=index and int(index))  # type: ignore[arg-type]
+        names = [name for name in ("NUM_PROCESSES", "PROCESS_ID") if f"JAX_{name}" in os.environ]
+        given: dict[str, Any] = {name.lower(): int(os.environ[f"JAX_{name}"]) for name in names}
+        jax.distributed.initialize(**given)  # on a cluster that JAX knows, it finds these itself
 
 
 def is_first_host() -> bool:
@@ -41,7 +42,9 @@ def agreed(*numbers: int) -> list[int]:
 def deferred_signals() -> Iterator[list[int]]:
     """Collects SIGINT and SIGTERM in a list, so that a run can save before it stops."""
     received: list[int] = []
-    numbers = (signal.SIGINT, signal.SIGTERM) * (threading.current_thread() is threading.main_thread())
+    numbers = (signal.SIGINT, signal.SIGTERM) * (
+        threading.current_thread() is threading.main_thread()
+    )
     before = {n: signal.signal(n, lambda number, _: received.append(number)) for n in numbers}
     try:
         yield received

@@ -40,7 +40,9 @@ def first_settings(workdir: Path, settings: Settings, changeable: set[str] = FRE
     """Returns the settings of the first launch, after checking that these continue it."""
     path = workdir / "settings.json"
     if not path.exists():
-        if any((workdir / name).exists() for name in ("checkpoints", "results.json", "metrics.jsonl")):
+        if any(
+            (workdir / name).exists() for name in ("checkpoints", "results.json", "metrics.jsonl")
+        ):
             raise ValueError(f"{workdir} holds a run's files but no settings.json: choose another")
         return settings
     stored = json.loads(path.read_text())
@@ -86,7 +88,10 @@ def metrics_writer(workdir: Path, step: int) -> Iterator[Any]:
     import tensorboardX
 
     path = workdir / "metrics.jsonl"
-    write_text(path, "".join(json.dumps(row) + "\n" for row in read_metrics(workdir) if row["step"] <= step))
+    write_text(
+        path,
+        "".join(json.dumps(row) + "\n" for row in read_metrics(workdir) if row["step"] <= step),
+    )
     board = tensorboardX.SummaryWriter(str(workdir / "tensorboard"), purge_step=step + 1)
     with path.open("a", buffering=1) as lines, board:
 

@@ -66,12 +66,17 @@ def _in_chunks(call: Call, args: Sequence[Array], axis: int, size: int) -> list[
             for a in args
         ]
         rows = [
-            jnp.where(start + lax.broadcasted_iota(start.dtype, chunk.batch + row, axis)
-                      >= index * size, result, 0) if is_sum else result
+            jnp.where(
+                start + lax.broadcasted_iota(start.dtype, chunk.batch + row, axis) >= index * size,
+                result,
+                0,
+            )
+            if is_sum
+            else result
             for result, row, is_sum in zip(
                 _in_stages(call.program, parts), call.program.outputs, summed, strict=True
             )
-        ]  # fmt: skip
+        ]
         return [
             total + part if is_sum else lax.dynamic_update_slice_in_dim(total, part, start, axis)
             for total, part, is_sum in zip(totals, chunk.finish(rows), summed, strict=True)
@@ -119,10 +124,10 @@ def _in_stages(program: Program, args: Sequence[Array]) -> list[Array]:
 def _reduce_together(
     arrays: dict[int, Array], combine: Callable, identity: float, axis: int
 ) -> dict[int, Array]:
-    by_shape = collections.defaultdict(dict)
+    by_shape: dict[Shape, dict[int, Array]] = collections.defaultdict(dict)
     for position, array in arrays.items():
         by_shape[array.shape][position] = array
-    results = {}
+    results: dict[int, Array] = {}
     for shape, group in by_shape.items():
         starts = [np.array(identity, array.dtype) for array in group.values()]
         reduced = lax.reduce(

@@ -23,7 +23,9 @@ _WIDEST_ROW = 4096
 _MOST_ELEMENTS = 2**31 - 1  # kernels index with 32 bits
 
 
-def choose(call: Call, implementation: Implementation, platform: str, partitioned: bool) -> Callable:
+def choose(
+    call: Call, implementation: Implementation, platform: str, partitioned: bool
+) -> Callable:
     """Returns `run(call, *args)`. `partitioned` says that XLA will split it over devices."""
     if call.rows * call.program.width == 0:
         return xla.run

@@ -37,13 +37,21 @@ class Folding(NamedTuple):
         """Rows in a group, with padding if it is shorter than a period."""
         return max(math.prod(self.batch[self.start :]), self.period)
 
+    @property
+    def periods(self) -> int:
+        return -(-self.rows // self.period)
+
     def shares(self, shape: Shape) -> bool:
         repeats = slice(self.start, self.stop)
         padded = self.rows > math.prod(self.batch[self.start :])  # padding must not enter a sum
         return math.prod(shape[repeats]) == 1 and not padded
 
     def _once(self) -> Shape:
-        return (*self.batch[: self.start], *[1] * (self.stop - self.start), *self.batch[self.stop :])
+        return (
+            *self.batch[: self.start],
+            *[1] * (self.stop - self.start),
+            *self.batch[self.stop :],
+        )
 
     def fold(self, array: Array) -> Array:
         """Returns `[groups, period, ...]` for a shared operand, else `[groups, rows, ...]`."""

@@ -17,15 +17,14 @@ from camml_kernels.call import Call, sum_to
 from camml_kernels.program import Program
 
 _THREADS = 128
-_AXES = ("split", "phase", "group")
 
 
 class Tuning(NamedTuple):
     lanes: int  # threads that share a row
     vector: int  # neighbouring elements that a thread moves at once
     prefetch: int = 1  # blocks loaded ahead of the one being computed
-    programs: int = 4096  # thread blocks to aim for
-    staged: bool = False  # store through shared memory
+    programs: int = 2048  # thread blocks to aim for
+    staged: bool = False  # store through shared memory, which makes the writes contiguous
 
     @property
     def block(self) -> int:
@@ -36,22 +35,22 @@ def tune(width: int) -> Tuning:
     """Splits a row so that a thread holds about five elements, which keeps it in registers."""
     lanes = next((n for n in (1, 2, 4, 8, 16) if width <= 5 * n), 32)
     each = -(-width // lanes)
-    return Tuning(lanes, next(n for n in (4, 2, 1) if each % n == 0))
+    vector = next(n for n in (4, 2, 1) if each % n == 0)
+    # A store that covers less than a 32-byte sector of each row would waste bandwidth.
+    return Tuning(lanes, vector, staged=each > vector and lanes * vector < 8)
 
 
-def run(call: Call, *args: Array, interpret: bool = False, tuning: Tuning | None = None) -> list[Array]:
-    program = call.program
-    tuning = tuning or tune(program.width)
+def run(call: Call, *args: Array, interpret: bool = False) -> list[Array]:
+    program, tuning = call.program, tune(call.program.width)
     width = program.width + -program.width % (tuning.lanes * tuning.vector)
     plan = folding.plan(call.batch, [*(arg.shape for arg in args), *call.shapes], tuning.block)
-    phases, periods = plan.period // tuning.block, -(-plan.rows // plan.period)
-    splits = min(max(tuning.programs // (plan.groups * phases), 1), periods)
+    phases = plan.period // tuning.block
+    splits = min(max(tuning.programs // (plan.groups * phases), 1), plan.periods)
     shared = [plan.shares(shape) for shape in call.shapes]
-
-    def widen(array: Array) -> Array:
-        padding = [(0, 0), (0, 0), (0, width - program.width)]
-        return jnp.pad(array, padding) if array.ndim == 3 else array
-
+    sharing = [plan.shares(arg.shape) for arg in args] + shared
+    body = functools.partial(
+        _kernel, program, plan, _Registers(tuning, width, interpret), splits, sharing
+    )
     out_types = [
         jax.ShapeDtypeStruct(
             (plan.groups, splits * plan.period if is_shared else plan.rows, *[width] * len(row)),
@@ -61,37 +60,36 @@ def run(call: Call, *args: Array, interpret: bool = False, tuning: Tuning | None
             program.outputs, call.leading, call.dtypes, shared, strict=True
         )
     ]
-    registers = _Registers(tuning, width, interpret)
-    sharing = [plan.shares(arg.shape) for arg in args] + shared
-    body = functools.partial(_kernel, program, plan, registers, splits, sharing)
-    grid = (splits, phases, plan.groups)
+    grid = (plan.groups * splits * phases,)
     if interpret:
         launch = pl.pallas_call(
-            lambda *refs: body([pl.program_id(axis) for axis in range(3)], *refs),
-            out_shape=out_types, grid=grid, interpret=True,
-        )  # fmt: skip
+            lambda *refs: body(pl.program_id(0), *refs), out_types, grid=grid, interpret=True
+        )
     else:
         launch = plgpu.kernel(
-            lambda *refs: body(_unravel(lax.axis_index("block"), grid), *refs),
+            lambda *refs: body(lax.axis_index("block"), *refs),
             out_type=out_types,
-            grid=(splits * phases * plan.groups,),
+            grid=grid,
             grid_names=("block",),
             kernel_name=program.name,
             compiler_params=plgpu.CompilerParams(
-                approx_math=True, unsafe_no_auto_barriers=not tuning.staged, lowering_semantics=plgpu.LoweringSemantics.Lane
+                approx_math=True,
+                unsafe_no_auto_barriers=not tuning.staged,  # nothing else is both read and written
+                lowering_semantics=plgpu.LoweringSemantics.Lane,
             ),
         )
-    results = launch(*(widen(plan.fold(arg)) for arg in args))
+
+    def resized(array: Array, to: int) -> Array:
+        padding = [(0, 0, 0), (0, 0, 0), (0, to - array.shape[-1], 0)]
+        return lax.pad(array, np.zeros((), array.dtype), padding) if array.ndim == 3 else array
+
+    results = launch(*(resized(plan.fold(arg), width) for arg in args))
     return [
-        sum_to(plan.unfold(r[..., : program.width] if r.ndim == 3 else r, s), shape).astype(dtype)
-        for r, s, shape, dtype in zip(results, shared, call.shapes, call.dtypes, strict=True)
+        sum_to(plan.unfold(resized(result, program.width), is_shared), shape).astype(dtype)
+        for result, is_shared, shape, dtype in zip(
+            results, shared, call.shapes, call.dtypes, strict=True
+        )
     ]
-
-
-def _unravel(index, grid):
-    splits, phases, _ = grid
-    rest = lax.div(index, np.int32(phases))
-    return lax.rem(rest, np.int32(splits)), lax.rem(index, np.int32(phases)), lax.div(rest, np.int32(splits))
 
 
 class _Registers(NamedTuple):
@@ -102,36 +100,40 @@ class _Registers(NamedTuple):
     interpret: bool
 
     def layout(self, ndim: int) -> Any:
+        """Warps take rows, lanes take rows and then columns. A row's scalars are replicated."""
         lanes, vector = self.tuning.lanes, self.tuning.vector
         tiles = (_THREADS // lanes, lanes * vector), (32 // lanes, lanes * vector), (vector,)
         tiled = mgpu.TiledLayout(
             plgpu.Tiling(tiles), (-5,), (-3, -2), -1, _check_canonical=False
         ).canonicalize()
-        layout = plgpu.Layout.TILED(tiled.tiling, tiled.warp_dims, tiled.lane_dims, tiled.vector_dim)
+        layout = plgpu.Layout.TILED(
+            tiled.tiling, tiled.warp_dims, tiled.lane_dims, tiled.vector_dim
+        )
         return layout if ndim == 2 else layout.reduce(1)
 
     def place(self, value: Array) -> Array:
         return value if self.interpret else plgpu.layout_cast(value, self.layout(value.ndim))
 
-    def load(self, ref: Any) -> Array:
-        if self.interpret:
-            return ref[...]
-        return _load(ref, layout=self.layout(len(ref.shape)), optimized=False)
-
-    def store(self, ref, value):
-        if self.interpret or not self.tuning.staged or value.ndim == 1:
-            ref[...] = value
-            return
-        def scoped(smem):
-            smem[...] = value
-            ref[...] = _load(smem, layout=plgpu.Layout.WG_STRIDED(value.shape, vec_size=1), optimized=False)
-        pl.run_scoped(scoped, plgpu.SMEM(value.shape, value.dtype))
-
     def spread(self, scalars: Array) -> Array:
         return self.place(lax.broadcast_in_dim(scalars, (self.tuning.block, self.width), (0,)))
 
-import inspect
-_load = (lambda ref, **kw: plgpu.load(ref, (), **kw)) if inspect.signature(plgpu.load).parameters.get("idx") and inspect.signature(plgpu.load).parameters["idx"].default is inspect.Parameter.empty else plgpu.load
+    def load(self, ref: Any) -> Array:
+        return ref[...] if self.interpret else _load(ref, self.layout(len(ref.shape)))
+
+    def store(self, ref: Any, value: Array) -> None:
+        def through(buffer: Any) -> None:
+            buffer[...] = value
+            ref[...] = _load(buffer, plgpu.Layout.WG_STRIDED(value.shape, vec_size=1))
+
+        if self.tuning.staged and value.ndim == 2 and not self.interpret:
+            pl.run_scoped(through, plgpu.SMEM(value.shape, value.dtype))
+        else:
+            ref[...] = value
+
+
+def _load(ref: Any, layout: Any) -> Array:
+    index: Any = [()] if jax.__version_info__ < (0, 11) else []
+    return plgpu.load(ref, *index, layout=layout, optimized=False)
 
 
 def _kernel(
@@ -140,13 +142,13 @@ def _kernel(
     registers: _Registers,
     splits: int,
     shared: Sequence[bool],
-    index: Sequence[Array],
+    index: Array,
     *refs: Any,
 ) -> None:
     """Visits every `splits`th period of one group, and in each the block at one phase."""
-    split, phase, group = index
-    block, prefetch = registers.tuning.block, registers.tuning.prefetch
-    periods, inputs = -(-plan.rows // plan.period), len(program.inputs)
+    block, prefetch, inputs = registers.tuning.block, registers.tuning.prefetch, len(program.inputs)
+    rest, phase = _divmod(index, plan.period // block)
+    group, split = _divmod(rest, splits)
     streamed = [i for i in range(inputs) if not shared[i]]
     summed = [i for i in range(inputs, len(refs)) if shared[i]]
 
@@ -164,7 +166,8 @@ def _kernel(
 
     def step(visit: Array, carry: tuple) -> tuple:
         queue, totals = carry
-        loaded, *queue = *queue, fetch(visit + prefetch)
+        queue = [*queue, fetch(visit + prefetch)]
+        loaded = queue.pop(0)
         args = [(fixed | loaded)[i].astype(program.dtype) for i in range(inputs)]
         results = tape.replay(program, args, spread=registers.spread, sqrt=_sqrt)
         for i, result in enumerate(results, inputs):
@@ -179,11 +182,16 @@ def _kernel(
         return queue, totals
 
     zeros = {i: registers.place(jnp.zeros(window(i, 0).shape, program.dtype)) for i in summed}
-    visits = lax.div(periods - split + splits - 1, np.int32(splits))
+    visits, _ = _divmod(plan.periods - split + splits - 1, splits)
     _, totals = lax.fori_loop(np.int32(0), visits, step, ([*map(fetch, range(prefetch))], zeros))
     for i, total in totals.items():
         window(i, split * plan.period)[...] = total
 
 
+def _divmod(x: Array, y: int) -> tuple[Array, Array]:
+    return lax.div(x, np.int32(y)), lax.rem(x, np.int32(y))
+
+
 def _sqrt(x: Array) -> Array:
+    """Mosaic GPU has no square root before JAX 0.11."""
     return x * lax.rsqrt(jnp.maximum(x, jnp.finfo(x.dtype).tiny))

@@ -74,9 +74,8 @@ class _Recorder:
         env = dict(zip(jaxpr.invars, args, strict=True))
 
         def read(var: Any) -> Operand:
-            if isinstance(var, core.Literal):
-                return np.dtype(var.aval.dtype).type(var.val)
-            return env[var]
+            aval = var.aval
+            return np.dtype(aval.dtype).type(var.val) if isinstance(var, core.Literal) else env[var]
 
         for eqn in jaxpr.eqns:
             operands = [read(var) for var in eqn.invars]
@@ -100,7 +99,9 @@ class _Recorder:
         run = functools.partial(_REWRITES.get(name, eqn.primitive.bind), **eqn.params)
         if not any(isinstance(operand, int) for operand in operands):
             with jax.ensure_compile_time_eval():
-                filled = (np.full(v.aval.shape, c) for v, c in zip(eqn.invars, operands, strict=True))
+                filled = (
+                    np.full(v.aval.shape, c) for v, c in zip(eqn.invars, operands, strict=True)
+                )
                 return np.asarray(run(*filled)).flat[0]
         if name == "reduce_sum":
             run = functools.partial(jnp.sum, axis=-1)
@@ -113,7 +114,9 @@ class _Recorder:
         if isinstance(operand, int):
             return operand
         source = min(self.vectors) if vector else min(set(range(self._first)) - self.vectors)
-        return self.emit(Step("fill", lambda x, c: jnp.where(x > 0, c, c), (source, operand)), vector)
+        return self.emit(
+            Step("fill", lambda x, c: jnp.where(x > 0, c, c), (source, operand)), vector
+        )
 
 
 @functools.lru_cache(maxsize=256)
@@ -135,7 +138,7 @@ def record(program: Program) -> Tape:
 
 
 def apply(step: Step, values: Mapping[int, Array], rule: Rule | None = None) -> Array:
-    operands = [values[o] if isinstance(o, int) else o for o in step.operands]
+    operands: list = [values[o] if isinstance(o, int) else o for o in step.operands]
     if step.name == "select_n":  # other primitives broadcast by themselves
         operands = jnp.broadcast_arrays(*operands)
     return (rule or step.run)(*operands)

@@ -45,7 +45,9 @@ def run(call: Call, *args: Array, interpret: bool = False) -> list[Array]:
         out_specs=specs(program.outputs),
         interpret=interpret,
     )(*map(to_columns, args))
-    return call.finish([
-        result[:, : call.rows].T.reshape(call.batch + row)
-        for result, row in zip(results, program.outputs, strict=True)
-    ])  # fmt: skip
+    return call.finish(
+        [
+            result[:, : call.rows].T.reshape(call.batch + row)
+            for result, row in zip(results, program.outputs, strict=True)
+        ]
+    )

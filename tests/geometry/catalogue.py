@@ -123,9 +123,12 @@ CASES = {
     "gyration": Case("xyv", gyration),
     "hyperplane_logits": Case(
         "xXY",
-        lambda x, ps, normals, k: np.array([
-            conformal(p, k) * norm(a) * plane(x, p, a, k) for p, a in zip(ps, normals, strict=True)
-        ]),
+        lambda x, ps, normals, k: np.array(
+            [
+                conformal(p, k) * norm(a) * plane(x, p, a, k)
+                for p, a in zip(ps, normals, strict=True)
+            ]
+        ),
     ),
     "inner": Case("xuv", lambda x, u, v, k: conformal(x, k) ** 2 * (u @ v)),
     "inv_sproj": Case("x", lift),
@@ -141,7 +144,9 @@ CASES = {
     "mobius_sub": Case("xy", lambda x, y, k: add(x, -y, k)),
     "norm": Case("xv", lambda x, v, k: conformal(x, k) * norm(v)),
     "pairwise_dist": Case("XY", lambda a, b, k: np.array([[dist(x, y, k) for y in b] for x in a])),
-    "pairwise_dist2": Case("XY", lambda a, b, k: np.array([[dist(x, y, k) ** 2 for y in b] for x in a])),
+    "pairwise_dist2": Case(
+        "XY", lambda a, b, k: np.array([[dist(x, y, k) ** 2 for y in b] for x in a])
+    ),
     "parallel_transport": Case(
         "xyv", lambda x, y, v, k: gyration(y, -x, v, k) * (conformal(x, k) / conformal(y, k))
     ),
@@ -163,7 +168,7 @@ CASES = {
     "wrapped_normal_sample": Case(
         "x", sample, lambda mean, k: g.wrapped_normal_sample(jax.random.key(0), mean, 0.25, k)
     ),
-}  # fmt: skip
+}
 # A sphere's radius and its antipodes run off to infinity as k → 0, so these are not smooth there.
 NEEDS_CURVATURE = {"antipode", "inv_sproj", "sproj"}
 
@@ -177,11 +182,26 @@ def draw(rng, name):
 
     def ball(*shape, radius=0.5):
         x = rng.normal(size=shape)
-        return x / np.linalg.norm(x, axis=-1, keepdims=True) * rng.uniform(0.2, 1, (*shape[:-1], 1)) * radius
+        return (
+            x
+            / np.linalg.norm(x, axis=-1, keepdims=True)
+            * rng.uniform(0.2, 1, (*shape[:-1], 1))
+            * radius
+        )
 
-    values = {letter: ball(DIM) for letter in "xyv"} | {letter: ball(4, DIM, radius=0.35) for letter in "XY"}
-    values |= {"u": ball(DIM, radius=0.15), "m": ball(2, DIM, radius=1), "h": np.append(ball(DIM), 1.0)}
-    values |= {"r": rng.uniform(0.2, 1.2, ()), "c": rng.uniform(-2, 2, ()), "w": rng.uniform(0.1, 1, 4)}
+    values = {letter: ball(DIM) for letter in "xyv"} | {
+        letter: ball(4, DIM, radius=0.35) for letter in "XY"
+    }
+    values |= {
+        "u": ball(DIM, radius=0.15),
+        "m": ball(2, DIM, radius=1),
+        "h": np.append(ball(DIM), 1.0),
+    }
+    values |= {
+        "r": rng.uniform(0.2, 1.2, ()),
+        "c": rng.uniform(-2, 2, ()),
+        "w": rng.uniform(0.1, 1, 4),
+    }
     return [values[letter] for letter in CASES[name].arguments]
 
 

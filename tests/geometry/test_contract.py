@@ -42,7 +42,9 @@ def value_and_slopes(name):
 )
 def test_matches_high_precision(name, dtype, tolerances):
     rng = np.random.default_rng(0)
-    rows = [(*draw(rng, name), k) for k in CURVATURES if abs(k) > 0.1 or name not in NEEDS_CURVATURE]
+    rows = [
+        (*draw(rng, name), k) for k in CURVATURES if abs(k) > 0.1 or name not in NEEDS_CURVATURE
+    ]
     with jax.enable_x64(dtype == "float64"):
         columns = stack(rows, dtype)
         results = value_and_slopes(name)(*columns)
@@ -57,7 +59,10 @@ def test_matches_high_precision(name, dtype, tolerances):
             for result, truth, tolerance in zip(results, truths, tolerances, strict=True):
                 truth = np.array(truth, float)
                 error = np.linalg.norm(np.asarray(result)[i] - truth)
-                assert error <= tolerance * max(np.linalg.norm(truth), size / 10), (float(k), tolerance)
+                assert error <= tolerance * max(np.linalg.norm(truth), size / 10), (
+                    float(k),
+                    tolerance,
+                )
 
 
 def awkward_rows(name):
@@ -79,7 +84,14 @@ def awkward_rows(name):
         (-1.0, 2 * e, e / 2, e),
         *((k, e / 2, -e / 4, 1e4 * e) for k in (-1.0, 1.0)),
     ]:
-        special = {"x": x, "y": y, "u": v, "v": v, "X": np.stack([x, y] * 2), "Y": np.stack([y, x] * 2)}
+        special = {
+            "x": x,
+            "y": y,
+            "u": v,
+            "v": v,
+            "X": np.stack([x, y] * 2),
+            "Y": np.stack([y, x] * 2),
+        }
         special |= {"c": np.array(k), "h": np.append(0 * x, -1.0), "w": np.ones(4)}
         yield *(special.get(c, a) for c, a in zip(letters, draw(rng, name), strict=True)), k
 
@@ -93,7 +105,9 @@ def test_transformations_agree_and_stay_finite(name):
 
     def derivatives(args, direction):
         def along(args):
-            return sum(jnp.vdot(*pair) for pair in zip(jax.grad(total)(args), direction, strict=True))
+            return sum(
+                jnp.vdot(*pair) for pair in zip(jax.grad(total)(args), direction, strict=True)
+            )
 
         forward = jax.jvp(total, (args,), (direction,))[1]
         return f(*args), jax.grad(total)(args), forward, along(args), jax.grad(along)(args)
@@ -118,7 +132,9 @@ def test_transformations_agree_and_stay_finite(name):
 def test_bfloat16_is_computed_in_float32(name):
     args = [jnp.asarray(a, jnp.bfloat16) for a in draw(np.random.default_rng(3), name)]
     f = function(name)
-    half, full = jax.jit(lambda *a: (f(*a, -0.5), f(*(x.astype("float32") for x in a), -0.5)))(*args)
+    half, full = jax.jit(lambda *a: (f(*a, -0.5), f(*(x.astype("float32") for x in a), -0.5)))(
+        *args
+    )
     assert half.dtype == jnp.bfloat16
     np.testing.assert_allclose(half.astype("float32"), full, rtol=2**-8, atol=1e-6)
 
@@ -192,6 +208,8 @@ def test_errors_name_the_argument(call, message):
 
 def test_import_is_light():
     code = "import sys, camml_jax.geometry as g; g.dist([0.], [.5], 1); print(*sys.modules)"
-    loaded = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, check=True)
+    loaded = subprocess.run(
+        [sys.executable, "-c", code], capture_output=True, text=True, check=True
+    )
     heavy = {"flax", "brax", "tensorflow_datasets", "optax", "chex", "jax.experimental.pallas"}
     assert not heavy & {*loaded.stdout.split()}

@@ -66,8 +66,13 @@ def test_means(space):
     close(g.weighted_midpoint(np.stack([x, y]), None, k), g.geodesic(0.5, x, y, k))
     close((weights[:, None, None] * g.logmap(g.frechet_mean(x, weights, k), x, k)).sum(0), 0)
     for mean in g.weighted_midpoint, g.frechet_mean:
-        close(mean(g.mobius_add(z[0], x, k), weights, k), g.mobius_add(z[0], mean(x, weights, k), k))
-    close(g.segment_midpoint(x, weights, k, ids=np.ones(20, int), segments=2)[1], g.weighted_midpoint(x, weights, k))
+        close(
+            mean(g.mobius_add(z[0], x, k), weights, k), g.mobius_add(z[0], mean(x, weights, k), k)
+        )
+    close(
+        g.segment_midpoint(x, weights, k, ids=np.ones(20, int), segments=2)[1],
+        g.weighted_midpoint(x, weights, k),
+    )
 
 
 def test_frechet_mean_of_far_flung_points(float64):
@@ -149,14 +154,19 @@ def test_long_steps_stay_inside_the_ball():
 
 def test_nan_is_not_swallowed():
     x = np.array([np.nan, 0.1])
-    assert np.isnan([g.dist0(x, -1), g.lambda_x(x, -1), g.dist(x, 0 * x, 1), g.logmap0(x, -1)[1]]).all()
+    assert np.isnan(
+        [g.dist0(x, -1), g.lambda_x(x, -1), g.dist(x, 0 * x, 1), g.logmap0(x, -1)[1]]
+    ).all()
 
 
 def test_pairwise_distances_keep_near_neighbours_and_store_no_differences():
     rng = np.random.default_rng(0)
     x = np.float32(rng.normal(size=(300, 64)) * 0.08)
     y = np.float32(x + rng.normal(size=x.shape) * 1e-6)
-    truth = [float(catalogue.dist(precise(a), precise(b), -1)) for a, b in zip(x[-9:], y[-9:], strict=True)]
+    truth = [
+        float(catalogue.dist(precise(a), precise(b), -1))
+        for a, b in zip(x[-9:], y[-9:], strict=True)
+    ]
     close(np.diag(g.pairwise_dist(x, y, -1))[-9:], truth, rtol=2e-6)
 
     big = jax.ShapeDtypeStruct((1000, 256), "float32")
@@ -174,7 +184,10 @@ def test_product_agrees_with_its_factors(float64):
     close(product.logmap(x, y, k), np.hstack([g.logmap(*part) for part in parts]))
     close(product.dist(x, y, k), np.sqrt(sum(g.dist(*part) ** 2 for part in parts)))
     close(product.norm(x, product.logmap(x, y, k), k), np.diag(product.pairwise_dist(x, y, k)))
-    close(product.apply(g.weighted_midpoint, np.stack([x, y]), None, k), product.geodesic(0.5, x, y, k))
+    close(
+        product.apply(g.weighted_midpoint, np.stack([x, y]), None, k),
+        product.geodesic(0.5, x, y, k),
+    )
     assert product.is_on_manifold(x, k).all()
     assert np.isfinite(jax.grad(lambda x: product.dist(x, y, k).sum())(y)).all()
     with pytest.raises(ValueError, match=r"`y` must have shape \[..., 10\]"):

@@ -37,7 +37,9 @@ def derivatives(f, order):
     """Returns the value and gradients in all arguments, of first to `order`th order."""
 
     def next_order(f):
-        return lambda *args: jax.grad(lambda a: sum(jnp.sin(x).mean() for x in jax.tree.leaves(f(*a))))(args)
+        return lambda *args: jax.grad(
+            lambda a: sum(jnp.sin(x).mean() for x in jax.tree.leaves(f(*a)))
+        )(args)
 
     ladder = [f]
     for _ in range(order):
@@ -55,7 +57,9 @@ def assert_close(results, expected, tolerance=2e-5):
 @pytest.mark.parametrize("name", KERNELS)
 def test_derivatives_to_third_order(name):
     args = arguments(name, rows=27, factors=10, dim=7)
-    cotangent = jax.random.normal(jax.random.key(0), jax.eval_shape(getattr(geometry, name), *args).shape)
+    cotangent = jax.random.normal(
+        jax.random.key(0), jax.eval_shape(getattr(geometry, name), *args).shape
+    )
 
     def ladder(f):
         # Each order pulls the arguments back through the one before, so it runs one new kernel.
@@ -66,11 +70,17 @@ def test_derivatives_to_third_order(name):
             return jax.vjp(first, args)[1](directions)[0]
 
         directions = args
-        return jax.jit(lambda a: (f(*a), first(a), second(a), jax.vjp(second, a)[1](directions)))(args)
+        return jax.jit(lambda a: (f(*a), first(a), second(a), jax.vjp(second, a)[1](directions)))(
+            args
+        )
 
     expected = ladder(reference(name))
     for implementation in IMPLEMENTATIONS:
-        assert_close(ladder(functools.partial(getattr(geometry, name), implementation=implementation)), expected, 1e-4)
+        assert_close(
+            ladder(functools.partial(getattr(geometry, name), implementation=implementation)),
+            expected,
+            1e-4,
+        )
 
 
 @pytest.mark.parametrize("name", KERNELS)
@@ -79,7 +89,9 @@ def test_forward_mode_under_nested_vmap(name):
 
     def transformed(f):
         def slope(*args):
-            return jax.jvp(lambda *a: (f(*a), jax.grad(lambda k: f(*a[:-1], k).sum())(a[-1])), args, args)
+            return jax.jvp(
+                lambda *a: (f(*a), jax.grad(lambda k: f(*a[:-1], k).sum())(a[-1])), args, args
+            )
 
         # The outer map shares the last vector, and the inner one finds it on another axis.
         axes = [0] * (len(args) - 2)
@@ -88,18 +100,36 @@ def test_forward_mode_under_nested_vmap(name):
 
     expected = transformed(reference(name))
     for implementation in IMPLEMENTATIONS:
-        assert_close(transformed(functools.partial(getattr(geometry, name), implementation=implementation)), expected)
+        assert_close(
+            transformed(functools.partial(getattr(geometry, name), implementation=implementation)),
+            expected,
+        )
 
 
 @pytest.mark.parametrize(
     "size",
-    [(1, 1, 3), (5, 3, 42), (75, 1, 1600), (75, 8, 5), (33, 8, 10), (75, 16, 4), (5, 16, 40), (9, 4, 32), (75, 10, 10)],
-)  # fmt: skip
+    [
+        (1, 1, 3),
+        (5, 3, 42),
+        (75, 1, 1600),
+        (75, 8, 5),
+        (33, 8, 10),
+        (75, 16, 4),
+        (5, 16, 40),
+        (9, 4, 32),
+        (75, 10, 10),
+    ],
+)
 def test_awkward_sizes(size):
     args = arguments("rebase", *size)
     expected = derivatives(reference("rebase"), 1)(*args)
     for implementation in IMPLEMENTATIONS:
-        assert_close(derivatives(functools.partial(geometry.rebase, implementation=implementation), 1)(*args), expected)
+        assert_close(
+            derivatives(functools.partial(geometry.rebase, implementation=implementation), 1)(
+                *args
+            ),
+            expected,
+        )
 
 
 @pytest.mark.parametrize("implementation", IMPLEMENTATIONS)
@@ -109,15 +139,27 @@ def test_bfloat16_and_scan(implementation):
     def twice(f):
         return lambda x, y, v, k: jax.lax.scan(lambda v, _: (f(x, y, v, k), None), v, length=2)[0]
 
-    results = derivatives(twice(functools.partial(geometry.rebase, implementation=implementation)), 1)(*args)
+    results = derivatives(
+        twice(functools.partial(geometry.rebase, implementation=implementation)), 1
+    )(*args)
     assert [x.dtype for x in jax.tree.leaves(results)] == [jnp.bfloat16] * 4 + [jnp.float32]
-    assert_close(results, derivatives(twice(reference("rebase")), 1)(*(a.astype("float32") for a in args)), 3e-2)
+    assert_close(
+        results,
+        derivatives(twice(reference("rebase")), 1)(*(a.astype("float32") for a in args)),
+        3e-2,
+    )
 
 
 def test_any_broadcast_pattern():
     rng = np.random.default_rng(0)
-    x, y, k = (jnp.asarray(rng.uniform(-0.3, 0.3, s), "float32") for s in [(9, 1, 5, 3), (1, 31, 1, 3), (31, 5)])
-    results = [derivatives(functools.partial(geometry.dist, implementation=i), 1)(x, y, k) for i in IMPLEMENTATIONS]
+    x, y, k = (
+        jnp.asarray(rng.uniform(-0.3, 0.3, s), "float32")
+        for s in [(9, 1, 5, 3), (1, 31, 1, 3), (31, 5)]
+    )
+    results = [
+        derivatives(functools.partial(geometry.dist, implementation=i), 1)(x, y, k)
+        for i in IMPLEMENTATIONS
+    ]
     assert_close(*results)
 
 
@@ -173,12 +215,19 @@ def test_every_kernel_lowers_for_cuda(name, factors, dim, dtype):
 @pytest.mark.parametrize("name", KERNELS)
 def test_every_kernel_lowers_for_tpu(name):
     f = jax.vmap(functools.partial(getattr(geometry, name), implementation="pallas"))
-    text = lowered(derivatives(f, 1), *arguments(name, 75, 8, 5, tasks=(2,)), kind="TPU v5 lite", platform="tpu")
+    text = lowered(
+        derivatives(f, 1),
+        *arguments(name, 75, 8, 5, tasks=(2,)),
+        kind="TPU v5 lite",
+        platform="tpu",
+    )
     assert text.count("tpu_custom_call") >= 2
 
 
 def test_auto_keeps_to_measured_cards():
-    assert "mosaic_gpu" not in lowered(geometry.rebase, *arguments("rebase", 4096, 16, 4), kind="Tesla T4")
+    assert "mosaic_gpu" not in lowered(
+        geometry.rebase, *arguments("rebase", 4096, 16, 4), kind="Tesla T4"
+    )
     assert "mosaic_gpu" not in lowered(geometry.rebase, *arguments("rebase", 64, 1, 1600))
 
 

@@ -18,7 +18,13 @@ KEY = jax.random.key(0)
 
 
 def recipe(**changes):
-    settings = {"width": 4, "depth": 2, "factors": 2, "inner_steps": 2, "inner_rate": 0.01} | changes
+    settings = {
+        "width": 4,
+        "depth": 2,
+        "factors": 2,
+        "inner_steps": 2,
+        "inner_rate": 0.01,
+    } | changes
     return regression.build(SinusoidSettings(**settings), (1, 1))
 
 
@@ -27,7 +33,12 @@ def sinusoids(count):
 
 
 def quadratic(**fields):
-    return meta.Learner(lambda p, target: (0.5 * (p - target) ** 2, {}), meta.sgd(0.1), optimizer=optax.sgd(1.0), **fields)
+    return meta.Learner(
+        lambda p, target: (0.5 * (p - target) ** 2, {}),
+        meta.sgd(0.1),
+        optimizer=optax.sgd(1.0),
+        **fields,
+    )
 
 
 class Quadratic(chex.TestCase):
@@ -59,13 +70,24 @@ def test_a_non_finite_update_is_skipped_and_counted():
 def test_meta_gradients_of_all_four_groups_match_finite_differences(float64):
     built, task = recipe(), jax.tree.map(lambda x: x[0], sinusoids(1))
     rng = np.random.default_rng(0)
-    params = jax.tree.map(lambda x: x + 0.1 * rng.normal(size=x.shape), jax.jit(built.init)(KEY).params)
+    params = jax.tree.map(
+        lambda x: x + 0.1 * rng.normal(size=x.shape), jax.jit(built.init)(KEY).params
+    )
     loss = jax.jit(jax.value_and_grad(lambda p: built.learner.meta_loss(p, task)))
-    groups = "^model/(?!.*curvature$)", "^model/.*curvature$", "^initialisers/", "^rule/.*rates", "^rule/.*lstm"
+    groups = (
+        "^model/(?!.*curvature$)",
+        "^model/.*curvature$",
+        "^initialisers/",
+        "^rule/.*rates",
+        "^rule/.*lstm",
+    )
     for group in groups:
         chosen, grads = trees.pick(params, group), trees.pick(loss(params)[1], group)
         direction = {path: rng.normal(size=leaf.shape) for path, leaf in chosen.items()}
-        below, above = (loss(trees.put(params, optax.tree.add_scale(chosen, h, direction)))[0] for h in (-1e-6, 1e-6))
+        below, above = (
+            loss(trees.put(params, optax.tree.add_scale(chosen, h, direction)))[0]
+            for h in (-1e-6, 1e-6)
+        )
         slope = optax.tree.vdot(grads, direction)
         assert abs(slope) > 1e-7, group
         assert slope == pytest.approx(float(above - below) / 2e-6, rel=1e-4, abs=1e-9), group
@@ -73,7 +95,10 @@ def test_meta_gradients_of_all_four_groups_match_finite_differences(float64):
 
 def test_at_zero_curvature_with_a_plain_rule_it_is_maml(float64):
     """Against MAML written out by hand, with the fused map really running at k = 0."""
-    model, task = nn.Regressor(nn.MLP((4, 4), nn.Manifold(2, spread=0))), jax.tree.map(lambda x: x[0], sinusoids(1))
+    model, task = (
+        nn.Regressor(nn.MLP((4, 4), nn.Manifold(2, spread=0))),
+        jax.tree.map(lambda x: x[0], sinusoids(1)),
+    )
     params = jax.tree.map(jnp.float64, model.init(KEY, task.support.inputs))
     params["geometry"] = optax.tree.zeros_like(params["geometry"])
 
@@ -90,15 +115,23 @@ def test_at_zero_curvature_with_a_plain_rule_it_is_maml(float64):
 
     learner = meta.Learner(
         lambda p, data: (jnp.mean((model.apply(p, data.inputs)[0] - data.targets) ** 2), {}),
-        meta.chain(meta.adapt_only("^params/"), meta.sgd(0.02)), optimizer=optax.sgd(1.0), inner_steps=3,
-    )  # fmt: skip
-    grads = jax.jit(jax.grad(learner.meta_loss))(learner.init(KEY, params, task.support).params, task)
-    chex.assert_trees_all_close(grads.model["params"], jax.jit(jax.grad(maml))(params["params"]), atol=1e-12)
+        meta.chain(meta.adapt_only("^params/"), meta.sgd(0.02)),
+        optimizer=optax.sgd(1.0),
+        inner_steps=3,
+    )
+    grads = jax.jit(jax.grad(learner.meta_loss))(
+        learner.init(KEY, params, task.support).params, task
+    )
+    chex.assert_trees_all_close(
+        grads.model["params"], jax.jit(jax.grad(maml))(params["params"]), atol=1e-12
+    )
 
 
 def test_a_whole_meta_step_lowers_for_cuda_with_the_kernel():
     built = recipe(implementation="pallas", width=40, factors=8)
-    assert "mosaic_gpu" in lowered(built.learner.meta_step, jax.eval_shape(built.init, KEY), sinusoids(5))
+    assert "mosaic_gpu" in lowered(
+        built.learner.meta_step, jax.eval_shape(built.init, KEY), sinusoids(5)
+    )
 
 
 def test_chunks_and_rematerialisation_change_nothing():
@@ -115,9 +148,14 @@ def test_memory_against_inner_steps():
     def temporaries(steps, training, **changes):
         built = recipe(method="maml", width=32, inner_steps=steps, multi_step_loss=False, **changes)
         state, tasks = jax.eval_shape(built.init, KEY), Sinusoids(200, 4).sample(KEY[None])
-        call = (built.learner.meta_step, state) if training else (built.learner.evaluate, state.params)
+        call = (
+            (built.learner.meta_step, state) if training else (built.learner.evaluate, state.params)
+        )
         carry = sum(4 * x.size for x in jax.tree.leaves((state.params.model, tasks.support)))
-        return jax.jit(call[0]).lower(call[1], tasks).compile().memory_analysis().temp_size_in_bytes / carry
+        return (
+            jax.jit(call[0]).lower(call[1], tasks).compile().memory_analysis().temp_size_in_bytes
+            / carry
+        )
 
     assert temporaries(50, False) - temporaries(5, False) < 0.2
     assert temporaries(50, True, remat=True) - temporaries(5, True, remat=True) < 45 * 1.05
@@ -143,6 +181,8 @@ def test_the_generator_ignores_order_and_padding():
     features = jax.random.normal(KEY, (5, 4))
     learned = jax.tree.map(lambda x: 30 * x, generator.init(KEY, params, {"features": features}))
     plain = generator.apply(learned, params, {"features": features[:3]})["curvature"]
-    padded = generator.apply(learned, params, {"features": features[::-1], "weights": jnp.array([0.0, 0, 1, 1, 1])})
+    padded = generator.apply(
+        learned, params, {"features": features[::-1], "weights": jnp.array([0.0, 0, 1, 1, 1])}
+    )
     np.testing.assert_allclose(padded["curvature"], plain, atol=1e-5)
     assert 0 < jnp.abs(plain).max() <= 1

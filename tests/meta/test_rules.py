@@ -10,7 +10,11 @@ from camml_jax import meta
 
 KEY = jax.random.key(0)
 SHAPES = [(7, 3), (3, 7), (1, 4), (3, 3, 2, 5), (3, 3, 1, 16)]  # wide, tall and convolutional
-GAPS = {"held": meta.gap(through_basis=False), "through": meta.gap(), "approximate": meta.approximate_gap()}
+GAPS = {
+    "held": meta.gap(through_basis=False),
+    "through": meta.gap(),
+    "approximate": meta.approximate_gap(),
+}
 
 
 def apply(rule, learned, grads, step=0):
@@ -18,7 +22,10 @@ def apply(rule, learned, grads, step=0):
 
 
 def kernel(shape):
-    return {"kernel": jnp.asarray(np.random.default_rng(0).normal(size=shape)), "bias": jnp.ones(shape[-1])}
+    return {
+        "kernel": jnp.asarray(np.random.default_rng(0).normal(size=shape)),
+        "bias": jnp.ones(shape[-1]),
+    }
 
 
 def trained(rule, grads):
@@ -27,11 +34,14 @@ def trained(rule, grads):
 
 
 @pytest.mark.parametrize(
-    "rule", [*GAPS.values(), meta.meta_curvature(), meta.scale_per_parameter(), meta.scale_per_step(2)]
+    "rule",
+    [*GAPS.values(), meta.meta_curvature(), meta.scale_per_parameter(), meta.scale_per_step(2)],
 )
 def test_learned_rules_start_as_maml(rule):
     grads = {str(shape): kernel(shape) for shape in SHAPES}
-    chex.assert_trees_all_close(jax.jit(lambda g: apply(rule, rule.init(KEY, g), g))(grads), grads, atol=2e-6)
+    chex.assert_trees_all_close(
+        jax.jit(lambda g: apply(rule, rule.init(KEY, g), g))(grads), grads, atol=2e-6
+    )
 
 
 @pytest.mark.parametrize("shape", SHAPES)
@@ -43,11 +53,17 @@ def test_gap_scales_singular_values_and_is_positive_definite(shape, float64):
     preconditioner = np.eye(len(u)) + u * (scales - 1) @ u.T
     assert np.linalg.eigvalsh(preconditioner).min() > 0
     for rule in GAPS["held"], GAPS["through"]:
-        result = jax.jit(apply, static_argnums=0)(rule, learned, grads)["kernel"].reshape(-1, shape[-1]).T
+        result = (
+            jax.jit(apply, static_argnums=0)(rule, learned, grads)["kernel"]
+            .reshape(-1, shape[-1])
+            .T
+        )
         np.testing.assert_allclose(result, u * (scales * s) @ vt, atol=1e-10)
     # With U held, the rule's Jacobian is the preconditioner of Theorem 1.
     direction = {"kernel": jnp.cos(grads["kernel"]), "bias": grads["bias"]}
-    slope = jax.jit(lambda g, d: jax.jvp(lambda g: apply(GAPS["held"], learned, g), (g,), (d,))[1])(grads, direction)
+    slope = jax.jit(lambda g, d: jax.jvp(lambda g: apply(GAPS["held"], learned, g), (g,), (d,))[1])(
+        grads, direction
+    )
     unfolded = [x["kernel"].reshape(-1, shape[-1]).T for x in (slope, direction)]
     np.testing.assert_allclose(unfolded[0], preconditioner @ unfolded[1], atol=1e-10)
 
@@ -55,15 +71,25 @@ def test_gap_scales_singular_values_and_is_positive_definite(shape, float64):
 @pytest.mark.parametrize("shape", SHAPES[:2])
 def test_the_derivative_through_the_basis_is_exact(shape, float64):
     rule, grads = GAPS["through"], kernel(shape)
-    test_util.check_grads(jax.jit(lambda *args: apply(rule, *args)), (trained(rule, grads), grads), 1, eps=1e-6)
+    test_util.check_grads(
+        jax.jit(lambda *args: apply(rule, *args)), (trained(rule, grads), grads), 1, eps=1e-6
+    )
 
 
 @pytest.mark.parametrize("name", GAPS)
 def test_gap_on_degenerate_gradients(name):
-    cases = [jnp.ones((5, 5)), jnp.diag(jnp.array([1.0, 1, 2, 3])), jnp.ones((2, 5)), jnp.zeros((5, 5)), jnp.zeros((2, 5))]
+    cases = [
+        jnp.ones((5, 5)),
+        jnp.diag(jnp.array([1.0, 1, 2, 3])),
+        jnp.ones((2, 5)),
+        jnp.zeros((5, 5)),
+        jnp.zeros((2, 5)),
+    ]
     rule, grads = GAPS[name], [{"kernel": case} for case in cases]
     learned = trained(rule, grads)
-    slopes = jax.jit(jax.grad(lambda *a: sum(jnp.sin(x).sum() for x in jax.tree.leaves(apply(rule, *a))), (0, 1)))
+    slopes = jax.jit(
+        jax.grad(lambda *a: sum(jnp.sin(x).sum() for x in jax.tree.leaves(apply(rule, *a))), (0, 1))
+    )
     chex.assert_tree_all_finite(slopes(learned, grads))
     assert not apply(rule, learned, grads)[-1]["kernel"].any()
 
@@ -71,7 +97,12 @@ def test_gap_on_degenerate_gradients(name):
 @pytest.mark.parametrize("rule", [meta.adam(0.1), meta.chain(meta.clip(1.0), meta.sgd(0.1))])
 @pytest.mark.parametrize("start", [[1.0, -1.0], [-1.0, -1.0]])
 def test_dead_units_leave_meta_gradients_finite(rule, start):
-    learner = meta.Learner(lambda p, y: ((jax.nn.relu(p).sum() - y) ** 2, {}), rule, optimizer=optax.sgd(1), inner_steps=2)
+    learner = meta.Learner(
+        lambda p, y: ((jax.nn.relu(p).sum() - y) ** 2, {}),
+        rule,
+        optimizer=optax.sgd(1),
+        inner_steps=2,
+    )
     params = learner.init(KEY, jnp.array(start), 0.0).params
     chex.assert_tree_all_finite(jax.grad(learner.meta_loss)(params, meta.Task(3.0, 2.0)))
 
@@ -80,10 +111,14 @@ def test_simple_rules():
     grads = {"body": jnp.array([3.0, 0]), "head": jnp.array([4.0])}
     assert apply(meta.clip(1.0), (), grads)["head"] == pytest.approx(0.8)
     assert apply(meta.clip(9.0), (), grads)["head"] == 4
-    chex.assert_trees_all_equal(apply(meta.adapt_only("head"), (), grads), grads | {"body": jnp.zeros(2)})
+    chex.assert_trees_all_equal(
+        apply(meta.adapt_only("head"), (), grads), grads | {"body": jnp.zeros(2)}
+    )
     assert [apply(meta.scale_after(2, 0.5), (), grads, step)["head"] for step in (1, 2)] == [4, 2]
     logs = jnp.log(jnp.array([[1.0, 2], [1, 3]]))
-    assert [float(apply(meta.scale_per_step(2), logs, grads, step)["head"][0]) for step in (0, 1, 7)] == pytest.approx([8, 12, 12])
+    assert [
+        float(apply(meta.scale_per_step(2), logs, grads, step)["head"][0]) for step in (0, 1, 7)
+    ] == pytest.approx([8, 12, 12])
     with pytest.raises(ValueError, match="no parameter matches 'haed'"):
         meta.only("haed", meta.sgd(1)).init(KEY, grads)
 

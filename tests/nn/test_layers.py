@@ -18,7 +18,9 @@ def normal(*shape, seed=0):
 
 
 def stock_convolution(images, kernel):
-    return lax.conv_general_dilated(images, kernel, (1, 1), "SAME", dimension_numbers=("NHWC", "HWIO", "NHWC"))
+    return lax.conv_general_dilated(
+        images, kernel, (1, 1), "SAME", dimension_numbers=("NHWC", "HWIO", "NHWC")
+    )
 
 
 @pytest.mark.parametrize(("size", "channels"), [(3, 2), (3, 8), (1, 8)])
@@ -30,13 +32,19 @@ def test_convolution_matches_lax_to_second_order(size, channels, float64):
         second = jax.grad(lambda a: sum(jnp.sin(g).sum() for g in first(a)))
         return jax.jit(lambda a: (first(a), second(a), jax.jvp(first, (a,), (a,))[1]))(args)
 
-    for ours, stock in zip(*map(jax.tree.leaves, map(derivatives, (convolve, stock_convolution))), strict=True):
+    for ours, stock in zip(
+        *map(jax.tree.leaves, map(derivatives, (convolve, stock_convolution))), strict=True
+    ):
         np.testing.assert_allclose(ours, stock, atol=1e-10)
 
 
 def test_pooling_before_normalising_changes_nothing(float64):
     block, x = ConvNorm(4, pool=True), normal(3, 7, 6, 2)
-    params = {"kernel": normal(3, 3, 2, 4), "scale": jnp.array([1.5, -0.7, 0.3, -2]), "bias": normal(4)}
+    params = {
+        "kernel": normal(3, 3, 2, 4),
+        "scale": jnp.array([1.5, -0.7, 0.3, -2]),
+        "bias": normal(4),
+    }
 
     def textbook(p):
         y = stock_convolution(x, p["kernel"])
@@ -69,7 +77,9 @@ def test_fused_dense_layers_agree_with_stand_alone_ones(literal, float64):
     }
     points = nn.ManifoldDense(4, manifold).apply(own, points, *ks)
     expected = geometry.logmap(point(1, "target", 2), points, ks[1]) / manifold.unit(2)
-    np.testing.assert_allclose(network.apply(variables, x).values, expected.reshape(5, 4), atol=1e-10)
+    np.testing.assert_allclose(
+        network.apply(variables, x).values, expected.reshape(5, 4), atol=1e-10
+    )
 
 
 def test_stand_alone_layers_compose_and_stay_off_the_edge():
@@ -78,10 +88,14 @@ def test_stand_alone_layers_compose_and_stay_off_the_edge():
         def __call__(self, indices):
             manifold = nn.Manifold(2)
             k = nn.Curvature(manifold)()
-            points = nn.ManifoldConv(4, manifold)(nn.ManifoldEmbed(9, (2, 3), 0.3)(indices, k), k, k)
+            points = nn.ManifoldConv(4, manifold)(
+                nn.ManifoldEmbed(9, (2, 3), 0.3)(indices, k), k, k
+            )
             return nn.HyperplaneClassifier(5)(points, k), geometry.is_on_manifold(points, k)
 
-    (logits, inside), _ = jax.jit(Network().init_with_output)(KEY, jnp.arange(32).reshape(2, 4, 4) % 9)
+    (logits, inside), _ = jax.jit(Network().init_with_output)(
+        KEY, jnp.arange(32).reshape(2, 4, 4) % 9
+    )
     assert logits.shape == (2, 2, 2, 5)
     assert inside.all() and np.isfinite(logits).all()
 
@@ -100,7 +114,10 @@ def test_tangent_points_stay_inside_at_any_stored_curvature():
 def test_layers_are_continuous_in_curvature_unless_literal():
     def jump(**options):
         x, variables = normal(4, 3), nn.MLP((4,), nn.Manifold(2, fixed=0.0)).init(KEY, normal(4, 3))
-        sides = [nn.MLP((4,), nn.Manifold(2, fixed=k, **options)).apply(variables, x).values for k in (-1e-6, 0, 1e-6)]
+        sides = [
+            nn.MLP((4,), nn.Manifold(2, fixed=k, **options)).apply(variables, x).values
+            for k in (-1e-6, 0, 1e-6)
+        ]
         return np.ptp(np.stack(sides), axis=0).max()
 
     assert jump() < 1e-5 < 0.1 < jump(literal=True)
@@ -114,22 +131,35 @@ def test_curvature_acts_in_every_layer_and_adds_only_geometry(backbone, shape, l
     x, curved = normal(*shape), backbone(nn.Manifold(2))
     variables, flat = jax.jit(curved.init)(KEY, x), jax.jit(backbone(None).init)(KEY, x)
     jax.tree.map(np.testing.assert_array_equal, variables["params"], flat["params"])
-    grads = jax.jit(jax.grad(lambda v: jnp.sin(curved.apply(v, x).values).sum()))(variables)["geometry"]
+    grads = jax.jit(jax.grad(lambda v: jnp.sin(curved.apply(v, x).values).sum()))(variables)[
+        "geometry"
+    ]
     assert all((jnp.abs(grads[f"manifold_{i}"]["curvature"]) > 1e-5).all() for i in range(layers))
 
 
 def test_shared_curvature_is_one_variable():
-    variables = jax.eval_shape(nn.MLP((4, 4, 4), nn.Manifold(2, shared=True)).init, KEY, normal(1, 3))
+    variables = jax.eval_shape(
+        nn.MLP((4, 4, 4), nn.Manifold(2, shared=True)).init, KEY, normal(1, 3)
+    )
     assert [name for name in variables["geometry"] if "manifold" in name] == ["manifold_0"]
 
 
 def test_attention_follows_equation_21():
-    head, x, conformal = nn.AttentionHead(nn.Manifold(2), "per_class", 3), normal(4, 6), jnp.array([2.2, 1.7])
+    head, x, conformal = (
+        nn.AttentionHead(nn.Manifold(2), "per_class", 3),
+        normal(4, 6),
+        jnp.array([2.2, 1.7]),
+    )
     classes, kernel, offset = normal(3, 1, 6, seed=1), normal(2, 2), normal(2)
-    variables = {"params": {"classes": classes, "bias": jnp.zeros(3)}, "geometry": {"attention": kernel, "attention_bias": offset}}
+    variables = {
+        "params": {"classes": classes, "bias": jnp.zeros(3)},
+        "geometry": {"attention": kernel, "attention_bias": offset},
+    }
     products = (x[1] * classes[2, 0]).reshape(2, 3).sum(1) * (conformal / 2) ** 2
     expected = 2 * jax.nn.softmax(products @ kernel + offset) @ products
-    assert head.apply(variables, nn.Features(x, conformal))[1, 2] == pytest.approx(float(expected), rel=1e-5)
+    assert head.apply(variables, nn.Features(x, conformal))[1, 2] == pytest.approx(
+        float(expected), rel=1e-5
+    )
 
 
 def small_graph():
@@ -143,7 +173,9 @@ def small_graph():
 class TestGraphConvolution:
     def test_zero_curvature_is_the_flat_layer(self, aggregation):
         graph = small_graph()
-        layer = nn.ManifoldGraphConv(4, nn.Curvature(nn.Manifold(2, fixed=0.0, spread=0)), aggregation)
+        layer = nn.ManifoldGraphConv(
+            4, nn.Curvature(nn.Manifold(2, fixed=0.0, spread=0)), aggregation
+        )
         (result, _), variables = layer.init_with_output(KEY, graph)
         adjacency = np.eye(5)
         np.add.at(adjacency, (graph.receivers, graph.senders), 1)
@@ -152,12 +184,22 @@ class TestGraphConvolution:
         np.testing.assert_allclose(result.nodes, expected, atol=1e-5)
 
     def test_relabelling_padding_and_second_derivatives(self, aggregation):
-        graph, layer = small_graph(), nn.ManifoldGraphConv(16, nn.Curvature(nn.Manifold(4)), aggregation)
-        variables, apply = jax.jit(layer.init)(KEY, graph), jax.jit(lambda v, g: layer.apply(v, g)[0])
+        graph, layer = (
+            small_graph(),
+            nn.ManifoldGraphConv(16, nn.Curvature(nn.Manifold(4)), aggregation),
+        )
+        variables, apply = (
+            jax.jit(layer.init)(KEY, graph),
+            jax.jit(lambda v, g: layer.apply(v, g)[0]),
+        )
         result, order = apply(variables, graph), np.array([3, 0, 4, 1, 2])
         place = np.argsort(order)
-        relabelled = graph._replace(nodes=graph.nodes[order], senders=place[graph.senders], receivers=place[graph.receivers])
-        np.testing.assert_allclose(apply(variables, relabelled).nodes, result.nodes[order], atol=1e-5)
+        relabelled = graph._replace(
+            nodes=graph.nodes[order], senders=place[graph.senders], receivers=place[graph.receivers]
+        )
+        np.testing.assert_allclose(
+            apply(variables, relabelled).nodes, result.nodes[order], atol=1e-5
+        )
 
         padded = jraph.pad_with_graphs(jraph.batch([graph, relabelled]), 14, 20, 4)
         np.testing.assert_allclose(apply(variables, padded).nodes[:5], result.nodes, atol=1e-5)
@@ -165,7 +207,11 @@ class TestGraphConvolution:
         np.testing.assert_allclose(pooled[:2], [result.nodes.mean(0)] * 2, atol=1e-5)
 
         def loss(v):
-            return jnp.square(nn.pool_graphs(apply(v, padded))).sum(1) @ jraph.get_graph_padding_mask(padded)
+            return jnp.square(nn.pool_graphs(apply(v, padded))).sum(
+                1
+            ) @ jraph.get_graph_padding_mask(padded)
 
-        second = jax.jit(jax.grad(lambda v: sum((g * g).sum() for g in jax.tree.leaves(jax.grad(loss)(v)))))
+        second = jax.jit(
+            jax.grad(lambda v: sum((g * g).sum() for g in jax.tree.leaves(jax.grad(loss)(v))))
+        )
         assert all(np.isfinite(g).all() for g in jax.tree.leaves(second(variables)))

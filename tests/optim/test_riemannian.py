@@ -21,7 +21,10 @@ def minimise(optimizer, loss, params, steps):
     ("ours", "theirs"),
     [
         (optim.riemannian_adam(0.1, {"x": -1.0}), optax.adam(0.1)),
-        (optim.riemannian_sgd(lambda n: 0.1 / (n + 1), {"x": -1.0}, 0.9), optax.sgd(lambda n: 0.1 / (n + 1), 0.9)),
+        (
+            optim.riemannian_sgd(lambda n: 0.1 / (n + 1), {"x": -1.0}, 0.9),
+            optax.sgd(lambda n: 0.1 / (n + 1), 0.9),
+        ),
     ],
 )
 def test_euclidean_leaves_follow_optax(ours, theirs):
@@ -32,7 +35,9 @@ def test_euclidean_leaves_follow_optax(ours, theirs):
 
     (result, state), (expected, _) = (minimise(o, loss, params, 5) for o in (ours, theirs))
     assert state.count == 5
-    chex.assert_trees_all_close([result["a"], result["b"]], [expected["a"], expected["b"]], atol=1e-6)
+    chex.assert_trees_all_close(
+        [result["a"], result["b"]], [expected["a"], expected["b"]], atol=1e-6
+    )
 
 
 def test_one_sgd_step_of_half_lands_on_the_target():
@@ -60,8 +65,12 @@ def test_learns_the_curvature_of_a_product_in_a_chain():
     def loss(p):
         return ((product.pairwise_dist(p["x"], p["x"], p["k"]) - distances) ** 2).mean()
 
-    adam = optim.riemannian_adam(optax.cosine_decay_schedule(0.03, 1500), lambda p: {"x": optim.OnProduct(product, p["k"])})
-    result, _ = minimise(optax.chain(optax.clip_by_global_norm(1), adam), loss, {"x": truth, "k": product.k}, 1500)
+    adam = optim.riemannian_adam(
+        optax.cosine_decay_schedule(0.03, 1500), lambda p: {"x": optim.OnProduct(product, p["k"])}
+    )
+    result, _ = minimise(
+        optax.chain(optax.clip_by_global_norm(1), adam), loss, {"x": truth, "k": product.k}, 1500
+    )
     assert result["k"][0] == pytest.approx(-1.5, abs=0.1)
     assert product.is_on_manifold(result["x"], result["k"]).all()
 

@@ -34,12 +34,16 @@ def test_dice_gives_the_exact_meta_gradient(float64):
     def source(theta, key, step):
         # Every trajectory once, weighted by its probability, is an infinite sample.
         weights = jnp.broadcast_to(jnp.exp(log_probs(theta).sum(0)), (2, 4))
-        advantages = rollouts.discounted(jnp.asarray(rewards), 1.0) - 0.3 * states  # any baseline will do
+        advantages = (
+            rollouts.discounted(jnp.asarray(rewards), 1.0) - 0.3 * states
+        )  # any baseline will do
         return rl.Rollouts(None, None, None, rewards, weights, 2 * advantages, {})
 
     def meta_gradient(estimator):
         loop = meta.InnerLoop(lambda p, data: (estimator(log_probs(p), data), {}), meta.sgd(0.7))
-        return jax.grad(lambda p: expected_return(loop.run(meta.MetaParams(p, (), ()), source, 1).params))(theta)
+        return jax.grad(
+            lambda p: expected_return(loop.run(meta.MetaParams(p, (), ()), source, 1).params)
+        )(theta)
 
     theta = jnp.array([0.3, -0.5, 0.8])
     exact = jax.grad(lambda p: expected_return(p + 0.7 * jax.grad(expected_return)(p)))(theta)
@@ -62,8 +66,12 @@ def test_advantages_by_hand():
     target = 2 * run.observations[..., 0] - run.observations[..., 1] ** 2 + jnp.arange(20)[:, None]
     np.testing.assert_allclose(rollouts.linear_baseline(run, target), target, atol=0.05)
     returns = rollouts.discounted(run.rewards, 0.9)
-    expected = jax.nn.standardize(returns - rollouts.linear_baseline(run, returns), axis=(0, 1), epsilon=1e-8)
-    np.testing.assert_allclose(rollouts.with_advantages(run, 0.9, 1.0).advantages, expected, atol=2e-3)
+    expected = jax.nn.standardize(
+        returns - rollouts.linear_baseline(run, returns), axis=(0, 1), epsilon=1e-8
+    )
+    np.testing.assert_allclose(
+        rollouts.with_advantages(run, 0.9, 1.0).advantages, expected, atol=2e-3
+    )
 
 
 class Unstable(families.Point):
@@ -81,18 +89,34 @@ def unstable(backend):
 
 
 def small(**changes):
-    settings = {"width": 8, "depth": 1, "factors": 2, "horizon": 10, "rollouts": 8, "epochs": 2} | changes
+    settings = {
+        "width": 8,
+        "depth": 1,
+        "factors": 2,
+        "horizon": 10,
+        "rollouts": 8,
+        "epochs": 2,
+    } | changes
     built = policies.build(PolicySettings(**settings))
     keys = jax.random.split(KEY, 4)
-    return built.learner, jax.jit(built.init)(KEY), rl.PolicyTask(jax.vmap(built.learner.family.sample)(keys), keys)
+    return (
+        built.learner,
+        jax.jit(built.init)(KEY),
+        rl.PolicyTask(jax.vmap(built.learner.family.sample)(keys), keys),
+    )
 
 
 def test_a_diverged_simulation_is_masked_and_counted_in_a_users_family():
-    learner, state, tasks = small(env=f"{__name__}:unstable", method="caml_gap", gap_layers="kernel$")
+    learner, state, tasks = small(
+        env=f"{__name__}:unstable", method="caml_gap", gap_layers="kernel$"
+    )
     after, metrics = jax.jit(learner.meta_step)(state, tasks)
     chex.assert_tree_all_finite((after, metrics))
     assert after.skipped == 0 and 0 < metrics["diverged"] < 32
-    assert all((a != b).any() for a, b in zip(*(jax.tree.leaves(s.params.model) for s in (state, after)), strict=True))
+    assert all(
+        (a != b).any()
+        for a, b in zip(*(jax.tree.leaves(s.params.model) for s in (state, after)), strict=True)
+    )
 
 
 def test_rollouts_before_and_after_adapting_start_afresh():
@@ -109,7 +133,9 @@ def test_a_trpo_step_improves_within_its_trust_region():
     def change(task):
         recorded = learner.record(state.params, learner.source(task.task), 1, task.key)
         policy, last = learner._adapted(after.params, recorded)
-        return rl.ESTIMATORS["lvc"](policy.log_prob(last.actions), last), last.mean(last.behaviour.kl(policy))
+        return rl.ESTIMATORS["lvc"](policy.log_prob(last.actions), last), last.mean(
+            last.behaviour.kl(policy)
+        )
 
     loss, kl = jax.jit(jax.vmap(change))(tasks)
     assert loss.mean() < -1e-3

@@ -1,0 +1,205 @@
+import io
+import os
+import pickle
+import shutil
+import tarfile
+
+import numpy as np
+import pytest
+from PIL import Image
+
+from camml_jax.data import files, images, pictures
+from camml_jax.data.benchmarks import BENCHMARKS
+from tests.samples import class_folders, picture, save
+
+SHAPE = 16, 16, 3
+
+
+def encoded(image, format="PNG", **options):
+    image.save(buffer := io.BytesIO(), format, **options)
+    return buffer.getvalue()
+
+
+def test_images_as_people_save_them():
+    colour = Image.fromarray(picture(0).repeat(2, 1))
+    grey, bits, palette = colour.convert("L"), colour.convert("1"), colour.quantize(16)
+    turned = Image.Exif()
+    turned[0x0112] = 6
+    clear = Image.new("RGBA", colour.size, (9, 9, 9, 0))
+    for name, saved, clean, tolerance in [
+        ("WebP", encoded(colour, "WEBP", lossless=True), colour, 0),
+        ("JPEG", encoded(colour, "JPEG", quality=100, subsampling=0), colour, 3),
+        ("CMYK", encoded(colour.convert("CMYK"), "JPEG", quality=100), colour, 3),
+        ("RGBA", encoded(colour.convert("RGBA")), colour, 0),
+        ("transparent", encoded(clear), Image.new("RGB", colour.size, "white"), 0),
+        ("grey", encoded(grey), grey, 0),
+        ("16-bit", encoded(Image.fromarray(np.asarray(grey).astype(np.uint16) * 257)), grey, 0),
+        ("1-bit", encoded(bits), bits, 0),
+        ("palette", encoded(palette), palette, 0),
+        ("EXIF", encoded(colour.rotate(90, expand=True), exif=turned), colour, 0),
+    ]:
+        expected = pictures.decode(encoded(clean.convert("RGB")), name, SHAPE)
+        assert (
+            np.abs(pictures.decode(saved, name, SHAPE).astype(int) - expected).max() <= tolerance
+        ), name
+
+
+def assert_same(found, expected):
+    assert found.keys() == expected.keys()
+    for split in expected:
+        assert found[split].names == expected[split].names
+        np.testing.assert_array_equal(found[split].images, expected[split].images)
+        np.testing.assert_array_equal(found[split].labels, expected[split].labels)
+
+
+def test_folders_archives_and_npz_agree(tmp_path, caplog):
+    root = class_folders(tmp_path / "clean")
+    expected = images.load_classes(str(root))
+    assert [len(found.names) for found in expected.values()] == [3, 3, 3]
+
+    messy = shutil.copytree(root, tmp_path / "outer" / "my data")
+    for path in [*messy.rglob("*.png")]:
+        path.rename(path.with_suffix(".PNG"))
+    for junk in ".DS_Store", "train/Thumbs.db", "__MACOSX/train/._x.png", "val/notes.txt":
+        (messy / junk).parent.mkdir(parents=True, exist_ok=True)
+        (messy / junk).write_text("junk")
+    assert_same(images.load_classes(str(messy)), expected)
+    assert "notes.txt" in caplog.text
+    for format in "zip", "gztar":
+        assert_same(
+            images.load_classes(shutil.make_archive(tmp_path / "all", format, tmp_path / "outer")),
+            expected,
+        )
+
+    (mixed := tmp_path / "mixed").mkdir()
+    shutil.make_archive(mixed / "train", "zip", root, "train")
+    shutil.copytree(root / "val", mixed / "Validation")
+    test = expected["test"]
+    np.savez(mixed / "test.npz", images=test.images, labels=test.labels, class_names=test.names)
+    assert_same(images.load_classes(str(mixed)), expected)
+
+
+def test_nested_classes_split_by_seed_and_mixed_sizes(tmp_path):
+    for i in range(12):
+        save(tmp_path / f"alphabet {i % 3}" / f"é {i // 3}" / "0.jpg", picture(i)[: 8 + i])
+    splits = [images.load_classes(str(tmp_path), seed=seed, ways=2) for seed in (0, 0, 1)]
+    names = [[found.names for found in split.values()] for split in splits]
+    assert names[0] == names[1] != names[2]
+    assert len({name for part in names[0] for name in part}) == 12
+    assert splits[0]["train"].images.shape == (8, 84, 84, 3)
+    with pytest.raises(ValueError, match="need 15 classes"):
+        images.load_classes(str(tmp_path))
+
+
+def test_the_cache_is_mapped_and_notices_changes(tmp_path, monkeypatch):
+    root = class_folders(tmp_path)
+    assert isinstance(images.load_classes(str(root))["train"].images, np.memmap)
+    with monkeypatch.context() as patch:
+        patch.setattr(pictures, "decode", None)
+        images.load_classes(str(root))
+    first = min((root / "train").rglob("*.png"))
+    before = first.stat()
+    save(first, np.full(SHAPE, 7, np.uint8))
+    os.utime(first, ns=(before.st_atime_ns, before.st_mtime_ns))
+    assert (images.load_classes(str(root))["train"].images[0] == 7).all()
+
+
+def _pickled(root):
+    shutil.rmtree(root / "val")
+    np.savez(root / "val.npz", images=np.array([{}], object), labels=[0])
+
+
+@pytest.mark.parametrize(
+    ("damage", "message"),
+    [
+        (lambda root: (root / "val/class 3/bad.jpg").write_text("no"), "bad.jpg is not an image"),
+        (lambda root: os.truncate(root / "val/class 3/0.png", 80), "0.png is a broken image"),
+        (
+            lambda root: Image.new("1", (20_000, 20_000)).save(root / "val/class 3/big.png"),
+            "big.png is too large",
+        ),
+        (lambda root: save(root / "val/loose.png", picture(0)), "loose.png is not in a class"),
+        (
+            lambda root: shutil.copytree(root / "val/class 3", root / "test/class 3"),
+            "'class 3' is in both",
+        ),
+        (
+            lambda root: (shutil.rmtree(root / "val"), (root / "val.zip").write_text("no")),
+            "val.zip cannot be read",
+        ),
+        (lambda root: (root / "val.zip").write_text("no"), "are the same split"),
+        (lambda root: (root / "val/class 3/up").symlink_to(root / "val"), "links back"),
+        (_pickled, "val.npz is not an .npz file of plain"),
+    ],
+)
+def test_faults_name_the_file(tmp_path, damage, message):
+    damage(root := class_folders(tmp_path))
+    with pytest.raises(ValueError, match=message):
+        images.load_classes(str(root))
+
+
+def test_a_pickle_is_refused(tmp_path):
+    (tmp_path / "data.pkl").write_bytes(pickle.dumps([1]))
+    with pytest.raises(ValueError, match="is not a folder"):
+        files.everything(tmp_path / "data.pkl")
+
+
+def test_unlabelled_pictures(tmp_path):
+    for i in range(20):
+        save(tmp_path / f"{i}.png", picture(i))
+    splits = images.load_pictures(str(tmp_path), 8)
+    assert [len(part) for part in splits.values()] == [16, 2, 2]
+    assert len({image.tobytes() for part in splits.values() for image in part}) == 20
+
+
+@pytest.mark.parametrize(
+    ("name", "sizes"),
+    {
+        "mini_imagenet": [64, 16, 20],
+        "tiered_imagenet": [351, 97, 160],
+        "cifar_fs": [64, 16, 20],
+        "cub": [100, 50, 50],
+        "cub_gap": [100, 50, 50],
+        "cars": [98, 49, 49],
+        "omniglot": [1028, 172, 423],
+    }.items(),
+)
+def test_standard_splits_are_disjoint(name, sizes):
+    splits = BENCHMARKS[name].splits
+    assert [len(names) for names in splits.values()] == sizes
+    assert len({BENCHMARKS[name].class_of(c) for names in splits.values() for c in names}) == sum(
+        sizes
+    )
+
+
+@pytest.mark.parametrize(
+    ("name", "layout"),
+    [
+        ("mini_imagenet", "images/{}00000005.jpg"),
+        ("tiered_imagenet", "tiered/test/{}/0.jpg"),
+        ("cars", "car_data/train/{}/0.jpg"),
+        ("omniglot", "images_evaluation/{}/0.png"),
+    ],
+)
+def test_benchmarks_from_their_usual_folders(tmp_path, name, layout):
+    classes = BENCHMARKS[name].splits["test"]
+    for c in classes:
+        save(tmp_path / layout.format(c.replace("/", "-") if name == "cars" else c), picture(0))
+    (test,) = images.load_classes(f"{name}:{tmp_path}", 16).values()
+    assert test.names == classes and sorted(test.labels) == [*range(len(classes))]
+    next(tmp_path.rglob("*.*g")).unlink()
+    with pytest.raises(ValueError, match="has no images"):
+        images.load_classes(f"{name}:{tmp_path}", 16)
+
+
+def test_cub_is_cropped_to_its_boxes(tmp_path):
+    root, classes = tmp_path / "CUB_200_2011", BENCHMARKS["cub"].splits["test"]
+    for c in classes:
+        save(root / "images" / c / "0.png", np.pad(picture(0), [(3, 9), (5, 1), (0, 0)]))
+    (root / "images.txt").write_text("".join(f"{i} {c}/0.png\n" for i, c in enumerate(classes)))
+    (root / "bounding_boxes.txt").write_text("".join(f"{i} 5.0 3.0 16.0 16.0\n" for i in range(50)))
+    with tarfile.open(tmp_path / "cub.tgz", "w:gz") as tar:
+        tar.add(root, root.name)
+    assert (
+        images.load_classes(f"cub:{tmp_path / 'cub.tgz'}", 16)["test"].images == picture(0)
+    ).all()

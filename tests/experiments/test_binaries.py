@@ -1,0 +1,253 @@
+import csv
+import dataclasses
+import io
+import shutil
+import subprocess
+import sys
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+import camml_jax
+from camml_experiments import binaries, cli, predict, presets, published, report
+from camml_jax.runs import trained
+from camml_jax.runs.settings import KINDS
+from camml_jax.tasks import ClassSampler, Examples, ImageEpisodes
+from tests.experiments.running import assert_same_arrays, child, finish
+from tests.samples import class_folders, graph_tables, picture, save
+
+BRIEF = [
+    "--steps=3",
+    "--inner_steps=1",
+    "--eval_inner_steps=1",
+    "--eval_tasks=4",
+    "--val_tasks=2",
+    "--factors=2",
+]
+KEY = jax.random.key(0)
+
+
+@pytest.mark.parametrize(
+    ("flags", "cause"),
+    [
+        ("--shotz=1", "Unknown command line flag 'shotz'"),
+        ("--shots=0", "shots must be from 1"),
+        ("--inner_rate=nan", "inner_rate must be"),
+        ("--method=camel", "unknown method 'camel'"),
+        ("--preset=worst", "--preset=worst"),
+        ("--data=no/such/folder", "no/such/folder does not exist"),
+        ("--data=mini_imagenet", "give --data=mini_imagenet:PATH"),
+        ("--data={}", "need 5 classes, but the train split has 3"),
+        ("--data={} --ways=2", "need 16 examples a class"),
+        ("--data={} --ways=2 --queries=1 --factors=7", "cannot be split into 7"),
+        ("--eval_only", "holds no run"),
+    ],
+)
+def test_bad_input_gets_one_line(flags, cause, tmp_path, monkeypatch):
+    flags = flags.format(class_folders(tmp_path / "data")).split()
+    monkeypatch.setattr(sys, "argv", ["camml-classify", f"--workdir={tmp_path / 'run'}", *flags])
+    monkeypatch.setattr(cli, "_log_to_terminal", lambda: None)
+    with pytest.raises(SystemExit) as stop:
+        binaries.classify()
+    assert cause in stop.value.code and "\n" not in stop.value.code
+    assert not (tmp_path / "run" / "settings.json").exists()
+
+
+def test_help_lists_flags_and_presets_without_jax():
+    text = finish(child("graph", "--help"))
+    assert "--fanout" in text and "5way_1shot" in text and "--env" not in text
+    code = "from camml_experiments import binaries, predict, report\n"
+    code += "import sys; assert 'jax' not in sys.modules"
+    subprocess.run([sys.executable, "-c", code], check=True)
+
+
+def test_a_flag_overrides_its_preset():
+    for kind, (known, *_) in binaries._BINARIES.items():
+        for name, preset in known.items():
+            settings = cli.request(
+                KINDS[kind], known, [kind, f"--preset={name}", "--steps=7"], ""
+            ).settings
+            assert vars(settings).items() >= (preset | {"steps": 7}).items()
+
+
+@pytest.fixture(scope="module")
+def classifier(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("classifier")
+    flags = (
+        f"--data={class_folders(folder / 'data')}",
+        f"--workdir={folder}",
+        "--ways=3",
+        "--queries=2",
+        "--width=8",
+    )
+    return folder, binaries.main(
+        "classify", *BRIEF, *flags, "--pretrain_steps=2", "--flip", "--crop"
+    )
+
+
+def test_classification_learns_from_its_pretraining(classifier):
+    folder, results = classifier
+    assert results["mean"] > 0.9 and results["normalisation"] == "inductive"
+    kernels = [
+        trained.checkpoints.restore(run).arrays["best/model/params/backbone/conv_1/kernel"]
+        for run in (folder, folder / "pretraining")
+    ]
+    assert 0 < np.abs(kernels[0] - kernels[1]).max() < 0.01
+
+
+def test_predict_takes_any_classes_and_ignores_their_names(classifier, tmp_path, capsys):
+    names = ["=SUM(A1)", 'é, "quoted"', *(f"class {i}" for i in range(10))]
+    for label, name in enumerate(names):
+        for i in range(1 + label % 3):
+            save(tmp_path / "support" / name / f"{i}.png", picture(100 + label, i))
+        save(tmp_path / "query" / f"{label:02}.PNG", picture(100 + label))
+
+    def labelled():
+        predict.main(
+            [
+                "",
+                f"--workdir={classifier[0]}",
+                *(f"--{n}={tmp_path / n}" for n in ("support", "query")),
+            ]
+        )
+        return list(csv.DictReader(io.StringIO(capsys.readouterr().out)))
+
+    before = labelled()
+    assert [row["label"] for row in before] == ["'=SUM(A1)", *names[1:]]
+    shutil.move(tmp_path / "support" / names[0], tmp_path / "support" / "zebra")
+    after = labelled()
+    assert [row["label"] for row in after] == ["zebra", *names[1:]]
+    np.testing.assert_allclose(
+        *([float(row["probability"]) for row in rows] for rows in (before, after)), atol=2e-4
+    )
+
+
+def test_a_query_is_the_same_alone_and_padding_is_ignored(classifier):
+    run, images = (
+        camml_jax.load(classifier[0]),
+        jnp.stack([picture(i) / 127.5 - 1 for i in range(9)]),
+    )
+    together = run.adapt(images[:3], np.eye(3))(images[3:])
+    padded = run.adapt(images[:4], np.eye(4, 3))
+    np.testing.assert_allclose(padded(images[4:5])[0], together[1], atol=1e-4)
+
+
+def test_report_draws_and_pairs(classifier, tmp_path, capsys):
+    twin = shutil.copy(classifier[0] / "results.json", tmp_path / "twin.json")
+    report.main(["", str(classifier[0]), str(twin), f"--out={tmp_path}", "--tasks=2"])
+    assert "+0 ± 0 from" in capsys.readouterr().out
+    assert len([*tmp_path.glob("*.png")]) == 2
+    assert published.figure(classifier[1]) is None
+    flags = classifier[1]["flags"] | {"ways": 5, "data": "cub_gap:birds.tgz", "method": "gap"}
+    assert published.figure(
+        {"kind": "classify", "flags": flags, "trained_on": "mini_imagenet:x"}
+    ) == pytest.approx(0.4474)
+
+
+def test_a_checkpoint_is_tested_on_other_data(classifier, tmp_path):
+    folder = shutil.copytree(classifier[0], tmp_path / "run")
+    np.savez(
+        tmp_path / "test.npz",
+        images=np.stack([picture(i // 4, i)[..., 0].repeat(2, 0) for i in range(8)]),
+        labels=np.arange(8) // 4,
+    )
+    results = binaries.main(
+        "classify", f"--workdir={folder}", "--eval_only", f"--data={tmp_path}", "--ways=2"
+    )
+    assert results["flags"]["width"] == 8 and results["trained_on"] != results["flags"]["data"]
+    assert_same_arrays(folder, classifier[0])
+
+
+@pytest.mark.parametrize(
+    "flags",
+    [
+        {"method": "maml_gap", "head": "per_class", "transductive": True, "bfloat16": True},
+        {"method": "control_approx_gap_anil", "head": "shared", "backbone": "resnet12"},
+        {
+            "method": "maml_meta_curvature_meta_sgd_per_step",
+            "inner_steps": 2,
+            "multi_step_loss": True,
+        },
+        {"method": "caml_prototypes"},
+    ],
+)
+def test_other_methods_take_real_steps(flags):
+    settings = KINDS["classify"](**{"width": 4, "factors": 2, "ways": 2, "inner_steps": 1} | flags)
+    recipe = trained.build(settings, (16, 16, 3))
+    sampler = ClassSampler.create(np.arange(8) // 4, "ab", "train", ways=2, shots=1, queries=2)
+    tasks = ImageEpisodes.of(np.stack([picture(i) for i in range(8)]), sampler).sample(KEY[None])
+    before = jax.jit(recipe.init)(KEY)
+    after, metrics = jax.jit(recipe.learner.meta_step)(before, tasks)
+    assert np.isfinite(metrics["loss"]) and after.skipped == 0
+    assert any(
+        (a != b).any()
+        for a, b in zip(*(jax.tree.leaves(s.params) for s in (before, after)), strict=True)
+    )
+
+
+@pytest.mark.parametrize("name", presets.ABLATIONS)
+def test_each_ablation_removes_what_it_names(name):
+    settings = dataclasses.replace(KINDS["classify"](), **presets.ABLATIONS[name])
+    recipe = trained.build(settings, (16, 16, 3))
+    params = jax.eval_shape(recipe.init, KEY).params
+    paths = " ".join(trained.meta.trees.pick(params))
+    assert ("mlp" in paths) == ("cgs" in name or name == "no_attention")
+    assert ("lstm" in paths) == (name in ("mm_cus", "mm_cus_no_rates", "no_attention"))
+    assert ("/rates/" in paths) == (name in ("mm_cus", "mm_cus_no_directions", "no_attention"))
+    assert paths.count("/curvature") == (0 if "fixed" in name else 1 if name == "sm" else 4)
+    assert ("attention" in paths) == (name != "no_attention")
+    support = Examples(jnp.zeros((2, 16, 16, 3)), jnp.eye(2))
+    assert jax.eval_shape(recipe.learner.adapt, params, support)["params"]["head"][
+        "bias"
+    ].shape == (2,)
+
+
+def test_completion(tmp_path):
+    flags = f"--data={class_folders(tmp_path / 'data')}", f"--workdir={tmp_path}", "--image_size=8"
+    results = binaries.main(
+        "complete", *BRIEF, *flags, "--method=maml", "--width=8", "--depth=1", "--meta_batch=2"
+    )
+    assert results["by_step"][1] < results["by_step"][0] and (tmp_path / "completions.png").exists()
+
+
+def test_graphs(tmp_path):
+    flags = f"--data={graph_tables(tmp_path / 'data')}", f"--workdir={tmp_path}", "--method=maml"
+    assert binaries.main("graph", *BRIEF, *flags)["mean"] == pytest.approx(1)
+
+
+def test_navigation_on_one_device_and_on_two(tmp_path):
+    flags = [
+        *BRIEF,
+        "--method=maml",
+        "--width=8",
+        "--depth=1",
+        "--horizon=10",
+        "--meta_batch=2",
+        "--epochs=1",
+    ]
+    results = binaries.main("rl", *flags, f"--workdir={tmp_path / 'one'}")
+    assert (
+        results["metric"] == "return"
+        and results["backend"] == "point"
+        and (tmp_path / "one/paths.png").exists()
+    )
+    finish(child("rl", *flags, f"--workdir={tmp_path / 'two'}", JAX_NUM_CPU_DEVICES="2"))
+    assert_same_arrays(tmp_path / "one", tmp_path / "two", 1e-3)
+
+
+@pytest.mark.parametrize(
+    ("kind", "flag", "missing", "extra"),
+    [
+        ("rl", "--seed=0", "brax", "rl"),
+        ("classify", "--data=tfds:mnist", "tensorflow_datasets", "tfds"),
+    ],
+)
+def test_a_missing_extra_is_named(kind, flag, missing, extra):
+    code = f"import sys; sys.modules['{missing}'] = None\n"
+    code += f"from camml_experiments import binaries; binaries.{kind}()"
+    stopped = subprocess.run([sys.executable, "-c", code, flag], capture_output=True, text=True)
+    assert stopped.returncode == 1 and stopped.stderr.strip().endswith(
+        f"install camml-jax[{extra}]"
+    )
