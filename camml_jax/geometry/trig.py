@@ -91,8 +91,8 @@ def _bessel_ladder(t: Array, rungs: int) -> Ladder:
     reduced = jnp.where(near, t, rest * rest)
     cos, sinc = (_horner(_bessel_series(rung, eps), reduced) for rung in range(2))
 
-    capped = jnp.minimum(angle, _largest_angle(t))
-    grow, decay = jnp.exp(capped) * 0.5, jnp.exp(-capped) * 0.5
+    grow = jnp.exp(jnp.minimum(angle, _largest_angle(t))) * 0.5
+    decay = 0.25 / grow
     ladder = [
         jnp.where(hyperbolic, grow + decay, cos),
         jnp.where(near, sinc, jnp.where(hyperbolic, grow - decay, sinc * rest) * inverse),

@@ -5,8 +5,9 @@ program for every inner product, coefficient and coordinate. A reduction is the 
 with several results, so the tape is cut into stages that each end in one.
 """
 
-import collections
 import dataclasses
+import functools
+import math
 from collections.abc import Callable, Sequence
 
 import jax.numpy as jnp
@@ -21,6 +22,7 @@ from camml_kernels.program import Program, Shape
 _CHUNK_ROWS = 2**15
 _CHUNK_ELEMENTS = 2**19
 _FEWEST_CHUNKS = 8
+_NARROW = 8
 _STORED = {"reduce_sum", "div", "sqrt", "rsqrt", "exp", "log"}  # XLA never recomputes these
 
 
@@ -34,16 +36,8 @@ def run(call: Call, *args: Array) -> list[Array]:
 
 def _has_temporaries(call: Call) -> bool:
     """Whether temporaries would outweigh the extra pass that chunked results cost."""
-    code = tape.record(call.program)
-    uses = collections.Counter(s for step in code.steps.values() for s in set(step.sources))
-    kept = [
-        call.program.width if position in code.vectors else 1
-        for position, step in code.steps.items()
-        if uses[position] > 1
-        and (len(step.sources) > 1 if position in code.vectors else step.name in _STORED)
-    ]
-    results = sum(np.prod(shape) for shape in call.shapes) / call.rows
-    return sum(kept) > results / 2
+    stored = sum(step.name in _STORED for step in tape.record(call.program).steps.values())
+    return stored * call.rows > sum(map(math.prod, call.shapes))
 
 
 def _in_chunks(call: Call, args: Sequence[Array], axis: int, size: int) -> list[Array]:
@@ -100,38 +94,55 @@ def _in_stages(program: Program, args: Sequence[Array]) -> list[Array]:
         for source in step.sources:
             last_use[source] = max(last_use.get(source, 0), stage[position])
 
-    values = {position: arg.astype(program.dtype) for position, arg in enumerate(args)}
+    apart = max(arg.size for arg in args) > _CHUNK_ELEMENTS
+    scalars = {i: arg.astype(program.dtype) for i, arg in enumerate(args) if i not in code.vectors}
+    inputs = {i: arg for i, arg in enumerate(args) if i in code.vectors}
+
+    def vectors(wanted: Sequence[int]) -> list[Array]:
+        """Computes vectors afresh from the inputs, which is cheaper than storing them."""
+        needed = tape.ancestors(code, wanted, within=code.vectors)
+        # The barrier stops XLA from noticing that another pass computes the same vectors.
+        fresh = lax.optimization_barrier(inputs) if apart else inputs
+        values = scalars | {i: arg.astype(program.dtype) for i, arg in fresh.items()}
+        for position in sorted(needed - values.keys()):
+            values[position] = tape.apply(code.steps[position], values)
+        return [values[position] for position in wanted]
+
     for now in range(max(stage.values()) + 1):
-        steps = {position: step for position, step in code.steps.items() if stage[position] == now}
-        terms = {}
-        for position, step in steps.items():
-            if position in sums:
-                terms[position] = values[step.sources[0]]
-            else:
-                values[position] = tape.apply(step, values)
-        values |= _reduce_together(terms, lax.add, 0, -1)
-        if now % 2:
-            # The greater of two copies: the value itself, from a loop shared with the others.
-            doubled = {
-                position: jnp.broadcast_to(values[position], (2, *values[position].shape))
-                for position in steps
-                if last_use[position] > now and values[position].dtype == program.dtype
-            }
-            values |= _reduce_together(doubled, lax.max, -np.inf, 0)
-    return [values[position] for position in code.outputs]
+        due = [p for p in code.steps if stage[p] == now and p not in code.vectors]
+        if now % 2 == 0:
+            terms = vectors([code.steps[position].sources[0] for position in due])
+            scalars |= _by_shape(_sum_together, dict(zip(due, terms, strict=True)))
+            continue
+        for position in due:
+            scalars[position] = tape.apply(code.steps[position], scalars)
+        later = [p for p in due if last_use[p] > now and scalars[p].dtype == program.dtype]
+        scalars |= _by_shape(_compute_together, {p: scalars[p] for p in later})
+    return [vectors([p])[0] if p in code.vectors else scalars[p] for p in code.outputs]
 
 
-def _reduce_together(
-    arrays: dict[int, Array], combine: Callable, identity: float, axis: int
-) -> dict[int, Array]:
-    by_shape: dict[Shape, dict[int, Array]] = collections.defaultdict(dict)
-    for position, array in arrays.items():
-        by_shape[array.shape][position] = array
+def _by_shape(function: Callable, arrays: dict[int, Array]) -> dict[int, Array]:
     results: dict[int, Array] = {}
-    for shape, group in by_shape.items():
-        starts = [np.array(identity, array.dtype) for array in group.values()]
-        reduced = lax.reduce(
-            list(group.values()), starts, lambda a, b: list(map(combine, a, b)), [axis % len(shape)]
-        )
-        results |= dict(zip(group, reduced, strict=True))
+    for shape in dict.fromkeys(array.shape for array in arrays.values()):
+        group = {position: array for position, array in arrays.items() if array.shape == shape}
+        results.update(zip(group, function(list(group.values())), strict=True))
     return results
+
+
+def _reduce(arrays: list[Array], combine: Callable, identity: float, axis: int) -> list[Array]:
+    starts = [np.array(identity, array.dtype) for array in arrays]
+    return lax.reduce(arrays, starts, lambda a, b: list(map(combine, a, b)), [axis])
+
+
+def _sum_together(terms: list[Array]) -> list[Array]:
+    if len(terms) == 1 and 0 < terms[0].shape[-1] <= _NARROW:
+        # A lone reduction goes to a library routine that is slow on short rows.
+        return lax.optimization_barrier([functools.reduce(jnp.add, jnp.unstack(terms[0], axis=-1))])
+    return _reduce(terms, lax.add, 0, terms[0].ndim - 1)
+
+
+def _compute_together(values: list[Array]) -> list[Array]:
+    """Returns the values, each as the greater of two copies, so that one loop yields them all."""
+    if len(values) == 1:
+        return lax.optimization_barrier(values)
+    return _reduce([jnp.broadcast_to(x, (2, *x.shape)) for x in values], lax.max, -np.inf, 0)

@@ -1,7 +1,7 @@
 """Flattens a row program to straight-line code, which back ends replay on many rows at once."""
 
 import functools
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Container, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -129,12 +129,18 @@ def record(program: Program) -> Tape:
     recorder = _Recorder(program)
     results = recorder.inline(_jaxpr(program), range(len(program.inputs)))
     outputs = [recorder.position(r, bool(s)) for r, s in zip(results, program.outputs, strict=True)]
-    live = set(outputs)
-    for position, step in reversed(recorder.steps.items()):
-        if position in live:
-            live.update(step.sources)
-    steps = {position: step for position, step in recorder.steps.items() if position in live}
-    return Tape(steps, recorder.vectors, outputs)
+    whole = Tape(recorder.steps, recorder.vectors, outputs)
+    live = ancestors(whole, outputs, within=whole.steps)
+    return whole._replace(steps={p: step for p, step in whole.steps.items() if p in live})
+
+
+def ancestors(tape: Tape, wanted: Sequence[int], within: Container[int]) -> set[int]:
+    """Returns the positions that `wanted` depend on, following only those `within` a set."""
+    found = set(wanted)
+    for position, step in reversed(tape.steps.items()):
+        if position in found and position in within:
+            found.update(step.sources)
+    return found
 
 
 def apply(step: Step, values: Mapping[int, Array], rule: Rule | None = None) -> Array:
