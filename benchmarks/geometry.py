@@ -25,7 +25,10 @@ def milliseconds(name, rows, dim):
     for library in "ours", "hyperbolix":
         if function := getattr(operations, library)(name):
             orders = operations.jax_orders(function, args)
-            runs = [functools.partial(timing.compiled(f, *given)[0], *given) for f, given in orders]
+            runs = [
+                functools.partial(timing.compiled(f, *given)[0], *jax.device_put(given))
+                for f, given in orders
+            ]
             times[library] = [1e3 * timing.seconds(run, budget=0.15, warm=False) for run in runs]
     if function := operations.geoopt(name):
         # TorchScript specialises during its first calls, which small inputs get through quickly.

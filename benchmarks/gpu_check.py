@@ -14,18 +14,24 @@ import multiprocessing
 import os
 import secrets
 import sys
-import traceback
 from pathlib import Path
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax import lax
 
 from benchmarks import operations, timing
 
 KERNELS = "rebase", "expmap", "logmap", "expmap0", "logmap0", "dist"
 SHAPES = (16, 4), (8, 5), (8, 10), (10, 10), (4, 32), (16, 40)
-TIMED = [("rebase", shape) for shape in SHAPES] + [(name, SHAPES[0]) for name in KERNELS[1:]]
+# Kernel, shape and log2 of the elements. 2²⁶ are 256 MiB, five times an H100's L2 cache.
+LARGE = [("rebase", shape, 26) for shape in SHAPES] + [
+    (name, SHAPES[0], 26) for name in KERNELS[1:]
+]
+SMALLER = [
+    (name, shape, size) for name in KERNELS for shape, size in ((SHAPES[0], 14), (SHAPES[-1], 20))
+]
 MODELS = {"conv4": {"meta_batch": 4}, "resnet12": {"meta_batch": 1}}
 TOLERANCES = {"float32": 1e-5, "bfloat16": 2e-2}
 
@@ -34,11 +40,15 @@ def kernel(name, small):
     return operations.ours(name, implementation="interpret" if small else "pallas")
 
 
-def large_inputs(name, shape, small):
-    """256 MiB an array, five times an H100's L2 cache, and an odd number of rows."""
+def timed_inputs(name, shape, size, small):
+    """An odd number of rows, with base points and curvatures shared as in a layer."""
     return operations.inputs(
-        name, 2 ** (12 if small else 26) // np.prod(shape) + 1, *shape, shared=True
+        name, 2 ** (12 if small else size) // np.prod(shape) + 1, *shape, shared=True
     )
+
+
+def label(name, shape, size, order):
+    return f"2^{size} {name} {shape[0]}x{shape[1]} {order}"
 
 
 def accuracy(small, name):
@@ -84,40 +94,53 @@ def accuracy(small, name):
     return lambda: rows
 
 
-def kernel_times(small, name, shape):
+def repeated(function, count):
+    """Runs it many times in one call, since launching a small one takes longer than its work."""
+
+    def run(*args):
+        def again(_, scale):  # a new curvature each time, so that the work stays in the loop
+            return function(*jax.tree.map(lambda a: a * scale if a.ndim == 1 else a, args)), None
+
+        zeros = jax.tree.map(jnp.zeros_like, jax.eval_shape(function, *args))
+        return lax.scan(again, zeros, jnp.linspace(0.9, 1, count))[0]
+
+    return run if count > 1 else function
+
+
+def kernel_times(small, *cases):
     from camml_jax import geometry
 
-    args = jax.device_put(large_inputs(name, shape, small))
-    formula = inspect.unwrap(getattr(geometry, name))
-    forms = {
-        "pallas": kernel(name, small),
-        "xla": operations.ours(name, implementation="xla"),
-        "autodiff": jax.vmap(jax.vmap(formula), [None] * (len(args) - 2) + [0, None]),
-    }
-    runs = {
-        (form, order): (timing.compiled(f, *given)[0], given)
-        for form, function in forms.items()
-        for order, (f, given) in zip(
-            operations.ORDERS, operations.jax_orders(function, args), strict=True
-        )
-    }
-    copy = timing.compiled(jnp.negative, args[-2])[0]
+    runs, inputs = {}, {}
+    for name, shape, size in cases:
+        args, count = timed_inputs(name, shape, size, small), 1 if size > 20 else 100
+        forms = {"pallas": kernel(name, small), "xla": operations.ours(name, implementation="xla")}
+        if count == 1:  # the bare formula under JAX's own autodiff is a second XLA form
+            formula = jax.vmap(inspect.unwrap(getattr(geometry, name)))
+            forms["autodiff"] = jax.vmap(formula, [None] * (len(args) - 2) + [0, None])
+        for form, function in forms.items():
+            for order, (f, given) in zip(
+                operations.ORDERS, operations.jax_orders(function, args), strict=True
+            ):
+                inputs[job := label(name, shape, size, order)] = given, count
+                runs.setdefault(job, {})[form] = timing.compiled(repeated(f, count), *given)[0]
 
     def measure():
-        bandwidth = 2 * args[-2].nbytes / timing.seconds(lambda: copy(args[-2]), budget=0.1)
-        rows = {
-            order: {"job": f"{name} {shape[0]}x{shape[1]} {order}"} for order in operations.ORDERS
-        }
-        for (form, order), (run, given) in runs.items():
-            seconds = timing.seconds(functools.partial(run, *given), budget=0.1)
-            if form == "pallas":
-                moved = sum(a.nbytes for a in jax.tree.leaves((given, run(*given))))
-                rows[order] |= {
-                    "copy GB/s": bandwidth / 1e9,
-                    "% of copy": 100 * moved / seconds / bandwidth,
-                }
-            rows[order][f"{form} ms"] = 1e3 * seconds
-        return list(rows.values())
+        for job, (given, count) in inputs.items():
+            given, row = jax.device_put(given), {"job": job}
+            for form, run in runs[job].items():
+                row[f"{form} ms"] = (
+                    1e3 * timing.seconds(functools.partial(run, *given), budget=0.05) / count
+                )
+            if count == 1:
+                array = max(jax.tree.leaves(given), key=jnp.size)
+                rate = (
+                    2
+                    * array.nbytes
+                    / timing.seconds(functools.partial(jnp.negative, array), budget=0.05)
+                )
+                moved = sum(a.nbytes for a in jax.tree.leaves((given, runs[job]["pallas"](*given))))
+                row |= {"copy GB/s": rate / 1e9, "% of copy": 1e5 * moved / row["pallas ms"] / rate}
+            yield row
 
     return measure
 
@@ -132,29 +155,26 @@ def geoopt_times(small, cases, compiling):
     os.environ["PYTORCH_JIT"] = str(int(not compiling))  # torch.compile cannot see into TorchScript
     import torch
 
-    runs = {}
-    for name, shape in cases:
-        function = (
-            torch.compile(operations.geoopt(name), dynamic=False)
-            if compiling
-            else operations.geoopt(name)
-        )
-        orders = operations.torch_orders(
-            function, large_inputs(name, shape, small), "cpu" if small else "cuda"
-        )
+    functions = {case: operations.geoopt(case[0]) for case in cases}
+
+    def runs(case):
+        arrays = timed_inputs(*case, small)
+        orders = operations.torch_orders(functions[case], arrays, "cpu" if small else "cuda")
         # torch.compile has no second derivatives.
         for order, run in zip(operations.ORDERS[: 2 if compiling else 3], orders, strict=False):
-            runs[f"{name} {shape[0]}x{shape[1]} {order}"] = run
-            if compiling:
-                run()
+            run(), run()  # these compile, or let TorchScript specialise
+            yield label(*case, order), run
+
+    for case in cases if compiling else ():
+        functions[case] = torch.compile(functions[case], dynamic=False)
+        list(runs(case))
         torch.cuda.empty_cache()
 
     def measure():
         column = "torch.compile ms" if compiling else "geoopt ms"
-        for job, run in runs.items():
-            run(), run()  # TorchScript profiles its first calls
-            yield {"job": job, column: 1e3 * timing.seconds(run, torch_wait(small), 0.2)}
-            torch.cuda.empty_cache()
+        for case in cases:
+            for job, run in runs(case):
+                yield {"job": job, column: 1e3 * timing.seconds(run, torch_wait(small), 0.1)}
 
     return measure
 
@@ -202,23 +222,38 @@ def pytorch_steps(small, cases):
             step(), step()
             yield {
                 "job": f"{backbone} {method} step",
-                "geoopt ms": 1e3 * timing.seconds(step, torch_wait(small), 1.5),
+                "geoopt ms": 1e3 * timing.seconds(step, torch_wait(small), 0.7),
             }
 
     return measure
 
 
-def work(job, small, ready, turn, results):
-    try:
+def work(job, small, pipe):
+    measure = job[0](small, *job[1:])
+    pipe.send("ready")
+    pipe.recv()
+    pipe.send(list(measure()))
+    os._exit(0)  # tearing down a GPU context takes seconds
+
+
+def run_together(jobs, small):
+    """Prepares all the jobs at once. Each then measures alone, after the one before has exited."""
+    context, workers, results = multiprocessing.get_context("spawn"), [], []
+    for job in jobs:
+        ours, theirs = context.Pipe()
+        workers.append((job, ours, context.Process(target=work, args=(job, small, theirs))))
+        workers[-1][-1].start()
+        theirs.close()
+    for _, pipe, _ in workers:
+        pipe.poll(None)
+    for job, pipe, worker in workers:
         try:
-            measure = job[0](small, *job[1:])
-        finally:
-            ready.wait()
-        with turn:
-            results.extend(list(measure()))
-    except Exception:
-        traceback.print_exc()
-        results.append({"check": f"{job[0].__name__}{job[1:]}", "passed": False})
+            pipe.send(pipe.recv())
+            results += pipe.recv()
+        except (EOFError, OSError):
+            results.append({"check": f"{job[0].__name__}{job[1:]}", "passed": False})
+        worker.join()
+    return results
 
 
 def main():
@@ -233,27 +268,16 @@ def main():
 
     cut = slice(1 if options.small else None)
     models = [(backbone, method) for backbone in list(MODELS)[cut] for method in ("maml", "caml")]
-    jobs = [(our_step, *model) for model in models] + [(pytorch_steps, models)]
-    jobs += [(accuracy, name) for name in KERNELS[cut]] + [
-        (kernel_times, *case) for case in TIMED[cut]
-    ]
-    jobs += [(geoopt_times, TIMED[cut], False)]
-    jobs += [(geoopt_times, [(name, SHAPES[0])], True) for name in KERNELS[cut]]
-    jobs = [job for job in jobs if options.only in f"{job[0].__name__}{job[1:]}"]
-    context = multiprocessing.get_context("spawn")
-    with context.Manager() as manager:
-        shared = (
-            options.small,
-            manager.Barrier(len(jobs), timeout=400),
-            manager.Lock(),
-            manager.list(),
-        )
-        workers = [context.Process(target=work, args=(job, *shared)) for job in jobs]
-        for worker in workers:
-            worker.start()
-        for worker in workers:
-            worker.join()
-        results = list(shared[-1])
+    first = [(our_step, *model) for model in models] + [(accuracy, name) for name in KERNELS[cut]]
+    first += [(geoopt_times, [(name, SHAPES[0], 26)], True) for name in KERNELS[cut]]
+    second = [(kernel_times, case) for case in LARGE[cut]]
+    second += [(kernel_times, *SMALLER[i : i + 3][cut]) for i in range(0, len(SMALLER), 3)][cut]
+    # PyTorch's eager jobs come last, when the others have freed their memory.
+    second += [(geoopt_times, LARGE[cut], False), (pytorch_steps, models)]
+    results = []
+    for wave in first, second:  # together they would not fit in 80 GB
+        wanted = [job for job in wave if options.only in f"{job[0].__name__}{job[1:]}"]
+        results += run_together(wanted, options.small)
 
     checks, times = [row for row in results if "check" in row], {}
     for row in sorted((row for row in results if "job" in row), key=len, reverse=True):
@@ -282,7 +306,7 @@ def main():
         )
     failed = [row for row in checks if not row["passed"]]
     print(device, *failed or ["all checks passed"], sep="\n")
-    sys.exit(bool(failed) or any(worker.exitcode for worker in workers))
+    sys.exit(bool(failed))
 
 
 if __name__ == "__main__":

@@ -134,10 +134,7 @@ def jax_orders(function, args):
 
     result = jax.eval_shape(function, *args)
     noise = np.random.default_rng(1).random(result.shape, np.float32) - 0.5
-    cotangent, directions = (
-        jax.device_put(noise.astype(result.dtype)),
-        tuple(jax.device_put(np.asarray(a)[::-1]) for a in args),
-    )
+    cotangent, directions = noise.astype(result.dtype), tuple(np.asarray(a)[::-1] for a in args)
     return (function, args), (gradient, (args, cotangent)), (second, (args, cotangent, directions))
 
 

@@ -106,9 +106,10 @@ def _frechet_mean(xs: Array, weights: Array, k: Array, max_steps: int) -> Array:
         return lax.while_loop(unsettled, improve, (start, far, far, 0))[0]
 
     def solve_linear(linear: Callable, value: Array) -> Array:
-        # The damping matters only where the mean is not unique.
-        damping = eps(value) * jnp.eye(len(value), dtype=value.dtype)
-        return jnp.linalg.solve(jax.jacfwd(linear)(jnp.zeros_like(value)) - damping, value)
+        # `linear` is minus the Hessian. The damping matters only where the mean is not unique.
+        from jax.scipy.sparse.linalg import cg  # SciPy would slow down the import
+
+        return -cg(lambda v: eps(v) * v - linear(v), value, tol=eps(value))[0]
 
     return lax.custom_root(
         residual, lax.stop_gradient(_midpoint(xs, weights, k)), iterate, solve_linear

@@ -2,7 +2,7 @@
 
 A convolution and its kernel gradient are bilinear, and each one's transposes are made of the two
 again. As primitives they stay recognisable to any order, so the form that suits a platform is
-chosen here, once. XLA's own kernel gradient and per-task kernels are ten times slower on a CPU.
+chosen here, once. XLA's own kernel gradient is ten times slower on a CPU.
 """
 
 import functools
@@ -63,11 +63,8 @@ def _kernel_gradient_by_product(images: Array, errors: Array, size: int) -> Arra
 
 
 def _each_task(function: Callable) -> Callable:
+    """Faster than one grouped convolution: twice on an H100, and ten times on a CPU."""
     return lambda a, b, size: jnp.stack([function(*pair, size) for pair in zip(a, b, strict=True)])
-
-
-def _all_tasks(function: Callable) -> Callable:
-    return lambda a, b, size: jax.vmap(functools.partial(function, size=size))(a, b)
 
 
 def _bilinear(name: str, function: Callable, on_cpu: Callable, *transposes: Callable) -> Callable:
@@ -100,7 +97,7 @@ def _bilinear(name: str, function: Callable, on_cpu: Callable, *transposes: Call
     )
     ad.primitive_transposes[primitive] = transpose
     batching.primitive_batchers[primitive] = batch
-    for platform, form in (None, _all_tasks(function)), ("cpu", _each_task(on_cpu)):
+    for platform, form in (None, _each_task(function)), ("cpu", _each_task(on_cpu)):
         mlir.register_lowering(primitive, mlir.lower_fun(form, multiple_results=False), platform)
     return primitive.bind
 

@@ -82,8 +82,8 @@ CLASSIFY: Presets = {
 } | {
     "omniglot": {"data": "omniglot", "rotations": True, "crop": True, "steps": 4000},
     "cifar_fs": {
-        "data": "cifar_fs", "pretrain_steps": 6000, "flip": True, "crop": True, "steps": 600,
-        "meta_batch": 4, "outer_rate": 3e-4, "eval_every": 150, "val_tasks": 200,
+        "data": "cifar_fs", "pretrain_steps": 6000, "flip": True, "crop": True, "steps": 400,
+        "meta_batch": 4, "outer_rate": 3e-4, "eval_every": 100, "val_tasks": 200,
         "eval_tasks": 2000, "transductive": True,
     },
 }  # fmt: skip

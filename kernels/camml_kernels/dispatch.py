@@ -16,7 +16,7 @@ IMPLEMENTATIONS = get_args(Implementation)
 # Where the kernels were run, found right and measured faster than XLA: see docs/kernels.md.
 _MEASURED_CARDS = ("H100",)
 _MEASURED_WIDTHS = range(4, 41)
-_FEWEST_ELEMENTS = 2**12
+_FEWEST_ELEMENTS = 2**14
 
 _OLDEST_GPU = 8.0
 _WIDEST_ROW = 4096
@@ -56,6 +56,7 @@ def _gpu() -> tuple[str, float]:
 def _is_faster(call: Call) -> bool:
     return (
         any(card in _gpu()[0] for card in _MEASURED_CARDS)
+        and all(dtype == np.float32 for dtype in call.dtypes)
         and call.program.width in _MEASURED_WIDTHS
         and call.rows * call.program.width >= _FEWEST_ELEMENTS
         and not _obstacle(call, "cuda")

@@ -17,14 +17,13 @@ from camml_kernels.call import Call, sum_to
 from camml_kernels.program import Program
 
 _THREADS = 128
+_PROGRAMS = 1056  # thread blocks to aim for: eight on each multiprocessor of an H100
 
 
 class Tuning(NamedTuple):
     lanes: int  # threads that share a row
     vector: int  # neighbouring elements that a thread moves at once
-    prefetch: int = 1  # blocks loaded ahead of the one being computed
-    programs: int = 2048  # thread blocks to aim for
-    staged: bool = False  # store through shared memory, which makes the writes contiguous
+    prefetch: int  # blocks loaded ahead of the one being computed
 
     @property
     def block(self) -> int:
@@ -32,12 +31,13 @@ class Tuning(NamedTuple):
 
 
 def tune(width: int) -> Tuning:
-    """Splits a row so that a thread holds about five elements, which keeps it in registers."""
-    lanes = next((n for n in (1, 2, 4, 8, 16) if width <= 5 * n), 32)
+    """Splits a row so that a thread's share stays in registers. Chosen by a sweep on an H100."""
+    lanes = next(
+        n for most, n in ((5, 1), (10, 2), (40, 4), (80, 16), (width, 32)) if width <= most
+    )
     each = -(-width // lanes)
     vector = next(n for n in (4, 2, 1) if each % n == 0)
-    # A store that covers less than a 32-byte sector of each row would waste bandwidth.
-    return Tuning(lanes, vector, staged=each > vector and lanes * vector < 8)
+    return Tuning(lanes, vector, prefetch=2 if vector == 1 and lanes <= 2 else 1)
 
 
 def run(call: Call, *args: Array, interpret: bool = False) -> list[Array]:
@@ -45,7 +45,7 @@ def run(call: Call, *args: Array, interpret: bool = False) -> list[Array]:
     width = program.width + -program.width % (tuning.lanes * tuning.vector)
     plan = folding.plan(call.batch, [*(arg.shape for arg in args), *call.shapes], tuning.block)
     phases = plan.period // tuning.block
-    splits = min(max(tuning.programs // (plan.groups * phases), 1), plan.periods)
+    splits = min(max(_PROGRAMS // (plan.groups * phases), 1), plan.periods)
     shared = [plan.shares(shape) for shape in call.shapes]
     sharing = [plan.shares(arg.shape) for arg in args] + shared
     body = functools.partial(
@@ -74,7 +74,7 @@ def run(call: Call, *args: Array, interpret: bool = False) -> list[Array]:
             kernel_name=program.name,
             compiler_params=plgpu.CompilerParams(
                 approx_math=True,
-                unsafe_no_auto_barriers=not tuning.staged,  # nothing else is both read and written
+                unsafe_no_auto_barriers=True,  # no memory is both read and written
                 lowering_semantics=plgpu.LoweringSemantics.Lane,
             ),
         )
@@ -118,22 +118,10 @@ class _Registers(NamedTuple):
         return self.place(lax.broadcast_in_dim(scalars, (self.tuning.block, self.width), (0,)))
 
     def load(self, ref: Any) -> Array:
-        return ref[...] if self.interpret else _load(ref, self.layout(len(ref.shape)))
-
-    def store(self, ref: Any, value: Array) -> None:
-        def through(buffer: Any) -> None:
-            buffer[...] = value
-            ref[...] = _load(buffer, plgpu.Layout.WG_STRIDED(value.shape, vec_size=1))
-
-        if self.tuning.staged and value.ndim == 2 and not self.interpret:
-            pl.run_scoped(through, plgpu.SMEM(value.shape, value.dtype))
-        else:
-            ref[...] = value
-
-
-def _load(ref: Any, layout: Any) -> Array:
-    index: Any = [()] if jax.__version_info__ < (0, 11) else []
-    return plgpu.load(ref, *index, layout=layout, optimized=False)
+        if self.interpret:
+            return ref[...]
+        index: Any = [()] if jax.__version_info__ < (0, 11) else []
+        return plgpu.load(ref, *index, layout=self.layout(len(ref.shape)), optimized=False)
 
 
 def _kernel(
@@ -172,7 +160,7 @@ def _kernel(
         results = tape.replay(program, args, spread=registers.spread, sqrt=_sqrt)
         for i, result in enumerate(results, inputs):
             if not shared[i]:
-                registers.store(window(i, first_row(visit)), result.astype(refs[i].dtype))
+                window(i, first_row(visit))[...] = result.astype(refs[i].dtype)
                 continue
             if plan.rows % plan.period:
                 seen = (split + visit * splits) * plan.period - first_row(visit) - phase * block

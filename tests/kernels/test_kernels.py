@@ -224,7 +224,9 @@ def test_every_kernel_lowers_for_tpu(name):
     assert text.count("tpu_custom_call") >= 2
 
 
-def test_auto_keeps_to_measured_cards():
+def test_auto_keeps_to_what_was_measured():
+    assert "mosaic_gpu" in lowered(geometry.rebase, *arguments("rebase", 4096, 16, 4))
+    assert "mosaic_gpu" not in lowered(geometry.rebase, *arguments("rebase", 4, 16, 4))
     assert "mosaic_gpu" not in lowered(
         geometry.rebase, *arguments("rebase", 4096, 16, 4), kind="Tesla T4"
     )
