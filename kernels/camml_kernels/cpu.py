@@ -22,7 +22,8 @@ from camml_kernels.program import Program, Shape
 _CHUNK_ROWS = 2**15
 _CHUNK_ELEMENTS = 2**19
 _FEWEST_CHUNKS = 8
-_NARROW = 8
+_NARROW, _WIDE = 8, 128
+_MIXING = {"add", "sub"}
 _STORED = {"reduce_sum", "div", "sqrt", "rsqrt", "exp", "log"}  # XLA never recomputes these
 
 
@@ -37,7 +38,7 @@ def run(call: Call, *args: Array) -> list[Array]:
 def _has_temporaries(call: Call) -> bool:
     """Whether temporaries would outweigh the extra pass that chunked results cost."""
     stored = sum(step.name in _STORED for step in tape.record(call.program).steps.values())
-    return stored * call.rows > sum(map(math.prod, call.shapes))
+    return stored > max(sum(map(math.prod, call.shapes)) / call.rows, call.program.width / 2)
 
 
 def _in_chunks(call: Call, args: Sequence[Array], axis: int, size: int) -> list[Array]:
@@ -94,7 +95,7 @@ def _in_stages(program: Program, args: Sequence[Array]) -> list[Array]:
         for source in step.sources:
             last_use[source] = max(last_use.get(source, 0), stage[position])
 
-    apart = max(arg.size for arg in args) > _CHUNK_ELEMENTS
+    large = max(arg.size for arg in args) > _CHUNK_ELEMENTS
     scalars = {i: arg.astype(program.dtype) for i, arg in enumerate(args) if i not in code.vectors}
     inputs = {i: arg for i, arg in enumerate(args) if i in code.vectors}
 
@@ -102,7 +103,11 @@ def _in_stages(program: Program, args: Sequence[Array]) -> list[Array]:
         """Computes vectors afresh from the inputs, which is cheaper than storing them."""
         needed = tape.ancestors(code, wanted, within=code.vectors)
         # The barrier stops XLA from noticing that another pass computes the same vectors.
-        fresh = lax.optimization_barrier(inputs) if apart else inputs
+        mixes = any(
+            p in code.vectors and code.steps[p].name in _MIXING
+            for p in needed - {*inputs} - {*scalars}
+        )
+        fresh = lax.optimization_barrier(inputs) if large and mixes else inputs
         values = scalars | {i: arg.astype(program.dtype) for i, arg in fresh.items()}
         for position in sorted(needed - values.keys()):
             values[position] = tape.apply(code.steps[position], values)
@@ -138,6 +143,8 @@ def _sum_together(terms: list[Array]) -> list[Array]:
     if len(terms) == 1 and 0 < terms[0].shape[-1] <= _NARROW:
         # A lone reduction goes to a library routine that is slow on short rows.
         return lax.optimization_barrier([functools.reduce(jnp.add, jnp.unstack(terms[0], axis=-1))])
+    if len(terms) <= 2 and terms[0].shape[-1] >= _WIDE:
+        return [term.sum(-1) for term in terms]  # on long rows that routine uses every core
     return _reduce(terms, lax.add, 0, terms[0].ndim - 1)
 
 
