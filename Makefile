@@ -40,7 +40,7 @@ test-tfds: .venv/dev .venv/tfds
 
 bench: .venv/bench
 	$(BIN)/python -m benchmarks.geometry_accuracy
-	$(BIN)/python -m benchmarks.meta_steps
+	OPENBLAS_NUM_THREADS=1 $(BIN)/python -m benchmarks.meta_steps
 	$(BIN)/python -m benchmarks.geometry
 
 ptx: .venv/cuda

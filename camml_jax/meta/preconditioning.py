@@ -1,6 +1,7 @@
 """Geometry-adaptive preconditioning (GAP): learned scales for a gradient's singular values.
 
-Kernels are `[..., out]`, as in Flax, and unfold to the matrix `G` of shape `[out, rest]`.
+Kernels are `[..., out]`, as in Flax, and unfold to the matrix `G` of shape `[out, rest]`. The code
+works on its transpose, which needs no copy.
 """
 
 import math
@@ -15,6 +16,7 @@ from camml_jax.meta.trees import PyTree, Where
 
 GAP_SCALES = "gap_scales"  # names these parameters, to give them their own outer rate
 _UNIT = math.log(math.expm1(2)) / 2
+_NEGLIGIBLE = 1e-24  # a squared gradient whose inverse still fits in float32
 _SEPARATION = 1e-3  # of the largest singular value
 
 
@@ -25,17 +27,17 @@ def gap(where: Where = "kernel$", *, through_basis: bool = True) -> Rule:
     """
 
     def precondition(matrix: Array, scales: Array) -> Array:
-        tall = matrix.shape[0] > matrix.shape[1]
-        wide = matrix.T if tall else matrix
-        # Dividing by a constant keeps the Gram matrix in range, and leaves its vectors alone.
-        unit = wide / lax.stop_gradient(jnp.abs(wide).max() + jnp.finfo(wide.dtype).tiny)
-        unit = unit if through_basis else lax.stop_gradient(unit)
-        _, basis = _eigenvectors(jnp.matmul(unit, unit.T, precision=lax.Precision.HIGHEST))
+        tall = len(matrix) < matrix.shape[1]
+        long = matrix.T if tall else matrix
+        gram = jnp.matmul(long.T, long, precision=lax.Precision.HIGHEST)
+        # Dividing by a constant sets the scale of the thresholds, and leaves the vectors alone.
+        gram /= lax.stop_gradient(jnp.diag(gram).max() + _NEGLIGIBLE)
+        _, basis = _eigenvectors(gram if through_basis else lax.stop_gradient(gram))
         if tall and through_basis:  # the same function, as G V = U Σ
-            return matrix + matrix @ ((basis * (scales - 1)) @ basis.T)
+            return matrix + ((basis * (scales - 1)) @ basis.T) @ matrix
         if tall:
-            basis = jnp.linalg.qr(unit.T @ basis)[0]
-        return matrix + ((basis * (scales - 1)) @ basis.T) @ matrix
+            basis = jnp.linalg.qr(lax.stop_gradient(long) @ basis)[0]
+        return matrix + matrix @ ((basis * (scales - 1)) @ basis.T)
 
     return _scaling_rule(where, precondition)
 
@@ -44,7 +46,7 @@ def approximate_gap(where: Where = "kernel$") -> Rule:
     """Scales the rows of `G`, or its columns if it is tall, with no decomposition."""
 
     def precondition(matrix: Array, scales: Array) -> Array:
-        return matrix * (scales if matrix.shape[0] > matrix.shape[1] else scales[:, None])
+        return matrix * (scales[:, None] if len(matrix) < matrix.shape[1] else scales)
 
     return _scaling_rule(where, precondition)
 
@@ -58,7 +60,7 @@ def _scaling_rule(where: Where, precondition: Callable[[Array, Array], Array]) -
 
     def apply(grad: Array, raw: Array) -> Array:
         scales = jax.nn.softplus(2 * (raw + _UNIT)) / 2
-        return precondition(grad.reshape(-1, grad.shape[-1]).T, scales).T.reshape(grad.shape)
+        return precondition(grad.reshape(-1, grad.shape[-1]), scales).reshape(grad.shape)
 
     return only(
         where, stateless(lambda own, grads: jax.tree.map(apply, grads, own[GAP_SCALES]), init)

@@ -1,5 +1,6 @@
 """The training binaries. Each parses its flags before it imports JAX."""
 
+import os
 import pkgutil
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -29,6 +30,8 @@ def main(kind: str, *arguments: str) -> dict[str, Any]:
     )
     request = cli.request(KINDS[kind], known, [kind, *arguments], usage)
 
+    # After each of GAP's decompositions, OpenBLAS's idle threads spin on the cores that XLA needs.
+    os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
     from camml_experiments import driver, runtime
 
     runtime.start()
