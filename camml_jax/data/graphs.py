@@ -60,7 +60,7 @@ def _read_npz(path: Path) -> Graph:
 def _rows(path: Path, *leading: str) -> Iterator[tuple[str, list[str]]]:
     """Yields each row's place and cells: the `leading` columns, then the others in order."""
     try:
-        text = unicodedata.normalize("NFC", path.read_text("utf-8-sig"))
+        text = unicodedata.normalize("NFC", path.read_text("utf-8-sig")).replace("\xa0", " ")
     except UnicodeDecodeError:
         raise ValueError(f"{path} is not UTF-8: save it as CSV UTF-8") from None
     for delimiter in ",;\t":

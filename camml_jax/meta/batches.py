@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 
+import chex
 import jax
 import jax.numpy as jnp
 import optax
@@ -19,7 +20,9 @@ def task_mesh() -> Mesh | None:
 
 
 def _count(tasks: PyTree) -> int:
-    return len(jax.tree.leaves(tasks)[0])
+    count = len(jax.tree.leaves(tasks)[0])
+    chex.assert_tree_shape_prefix(tasks, (count,), custom_message="every array needs a task axis")
+    return count
 
 
 def _across(mesh: Mesh | None, function: Callable, shared: PyTree, tasks: PyTree) -> PyTree:

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Mapping
 from typing import NamedTuple
 
+import chex
 import jax
 import jax.numpy as jnp
 from jax import Array
@@ -48,6 +49,7 @@ def curvature_generator(size: int = 64, rank: int = 5, where: Where = CURVATURES
     def apply(learned: PyTree, params: PyTree, aux: Mapping) -> PyTree:
         features = aux["features"]
         weights = aux.get("weights", jnp.ones(len(features)))
+        chex.assert_shape([features, weights], [(None, None), (len(features),)])
         products = networks.dense(learned["left"], features) * networks.dense(
             learned["right"], features
         )

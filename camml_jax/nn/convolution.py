@@ -9,6 +9,7 @@ import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
+import chex
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
@@ -20,8 +21,8 @@ _PIXELS_IN_CACHE = 2048
 
 def convolve(images: Array, kernel: Array) -> Array:
     """Convolves `[n, h, w, in]` with an odd square `[size, size, in, out]`, padding with zeros."""
-    if images.ndim != 4 or kernel.ndim != 4 or images.shape[-1] != kernel.shape[2]:
-        raise ValueError(f"cannot convolve images {images.shape} with a kernel {kernel.shape}")
+    chex.assert_rank(images, 4)
+    chex.assert_shape(kernel, (len(kernel), len(kernel), images.shape[-1], None))
     return _convolve(images[None], kernel.astype(images.dtype)[None], size=len(kernel))[0]
 
 

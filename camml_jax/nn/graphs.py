@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from typing import Any, Literal
 
+import chex
 import flax.linen as nn
 import jax.numpy as jnp
 import jraph
@@ -38,8 +39,7 @@ class ManifoldGraphConv(nn.Module):
         count, loops = len(nodes), jnp.arange(len(nodes))
         senders, receivers = (jnp.concatenate([e, loops]) for e in (graph.senders, graph.receivers))
         edges = jnp.ones(len(graph.senders)) if graph.edges is None else graph.edges
-        if edges.ndim != 1:
-            raise ValueError(f"`graph.edges` must be None or weights [edges], not {edges.shape}")
+        chex.assert_shape(edges, graph.senders.shape, custom_message="edges are None or weights")
         weights = jnp.concatenate([edges, jnp.ones(count)]).astype(nodes.dtype)
 
         def midpoints(points: Array, k: Array) -> Array:

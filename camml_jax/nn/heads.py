@@ -7,6 +7,7 @@ row for each class, so one trained head serves any number of classes.
 import math
 from typing import Literal
 
+import chex
 import flax.linen as nn
 import jax
 import jax.numpy as jnp
@@ -69,6 +70,7 @@ class AttentionHead(nn.Module):
     def start(self, features: Features, membership: Array) -> dict[str, Array]:
         """`membership[n, classes]` is one-hot, with rows of zeros for padding."""
         classes, bias = (self.variables["params"][name] for name in ("classes", "bias"))
+        chex.assert_shape(membership, (len(features.values), None))
         ways = membership.shape[1]
         if self.start_from == "per_class" and ways != self.ways:
             raise ValueError(

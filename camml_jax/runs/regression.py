@@ -2,6 +2,7 @@
 
 from typing import Any
 
+import chex
 import jax.numpy as jnp
 from jax import Array
 
@@ -21,6 +22,7 @@ def build(
 
     def objective(params: Any, data: Examples) -> tuple[Array, dict]:
         (predictions, features), aux = methods.apply(model, params, data.inputs)
+        chex.assert_equal_shape([predictions, data.targets])  # broadcasting would hide a mistake
         error = jnp.square(predictions - data.targets).mean()
         # Features depend on the inputs alone: only the targets tell tasks apart.
         return error, aux | {

@@ -133,8 +133,8 @@ class SinusoidSettings(Settings):
 
 
 @_defaults(
-    steps=2000, meta_batch=25, eval_inner_steps=5, factors=4, inner_rate=0.1, eval_tasks=1000,
-    multi_step_loss=False, gap_layers="dense_[1-9].*kernel$",
+    steps=2000, meta_batch=25, eval_inner_steps=5, factors=4, inner_rate=0.03, eval_tasks=1000,
+    inner_clip=1.0, multi_step_loss=False, gap_layers="dense_[1-9].*kernel$",
 )  # fmt: skip
 class CompletionSettings(Settings):
     kind, metric = "complete", "mse"

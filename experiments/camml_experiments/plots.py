@@ -52,7 +52,7 @@ def sinusoid_fits(path: Path, tasks: Any, before: np.ndarray, after: np.ndarray)
         for i, axes in enumerate(grid.flat):
             x = tasks.query.inputs[i]
             axes.plot(x, tasks.query.targets[i], color="black", linewidth=1, label="truth")
-            axes.plot(x, before[i], color="grey", linestyle=":", label="before")
+            axes.plot(x, before[i], color="grey", linestyle=":", label="before the steps")
             axes.plot(x, after[i], color="tab:red", label="adapted")
             axes.plot(tasks.support.inputs[i], tasks.support.targets[i], "ko", label="support")
         grid[0, 0].legend(fontsize="small")

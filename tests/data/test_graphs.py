@@ -53,6 +53,7 @@ def test_tables_and_npz_agree(tmp_path):
             "source,target", "Source,TARGET"
         ),
         lambda text: "\n".join('"' + line.replace(",", '","') + '",' for line in text.splitlines()),
+        lambda text: text.replace(" ", "\xa0", 4),
         lambda text: text.replace("é", "e\u0301", 5),
     ],
 )
