@@ -109,7 +109,13 @@ def _frechet_mean(xs: Array, weights: Array, k: Array, max_steps: int) -> Array:
         # `linear` is minus the Hessian. The damping matters only where the mean is not unique.
         from jax.scipy.sparse.linalg import cg  # SciPy would slow down the import
 
-        return -cg(lambda v: eps(v) * v - linear(v), value, tol=eps(value))[0]
+        # Alone, `cg` cannot be transposed here: its starting guess depends on `value`.
+        return -lax.custom_linear_solve(
+            lambda v: eps(v) * v - linear(v),
+            value,
+            lambda hessian, b: cg(hessian, b, tol=eps(b))[0],
+            symmetric=True,
+        )
 
     return lax.custom_root(
         residual, lax.stop_gradient(_midpoint(xs, weights, k)), iterate, solve_linear

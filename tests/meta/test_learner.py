@@ -86,11 +86,11 @@ def test_meta_gradients_of_all_four_groups_match_finite_differences(float64):
         direction = {path: rng.normal(size=leaf.shape) for path, leaf in chosen.items()}
         below, above = (
             loss(trees.put(params, optax.tree.add_scale(chosen, h, direction)))[0]
-            for h in (-1e-6, 1e-6)
+            for h in (-1e-4, 1e-4)
         )
         slope = optax.tree.vdot(grads, direction)
         assert abs(slope) > 1e-7, group
-        assert slope == pytest.approx(float(above - below) / 2e-6, rel=1e-4, abs=1e-9), group
+        assert slope == pytest.approx(float(above - below) / 2e-4, rel=1e-4, abs=1e-9), group
 
 
 def test_at_zero_curvature_with_a_plain_rule_it_is_maml(float64):
