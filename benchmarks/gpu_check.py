@@ -187,7 +187,9 @@ def step_settings(small, backbone, method):
         if small
         else MODELS[backbone]
     )
-    return steps.like_pytorch(backbone=backbone, method=method, **sizes), (
+    return steps.like_pytorch(
+        backbone=backbone, method=method, implementation="xla" if small else "pallas", **sizes
+    ), (
         16,
         16,
         3,
@@ -201,7 +203,7 @@ def our_step(small, backbone, method):
     return lambda: [
         {
             "job": f"{backbone} {method} step",
-            "auto ms": 1e3 * step.seconds(0.5),
+            "pallas ms": 1e3 * step.seconds(0.5),
             "compile s": step.compile_seconds,
         }
     ]

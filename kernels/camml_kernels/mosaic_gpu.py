@@ -123,6 +123,12 @@ class _Registers(NamedTuple):
         index: Any = [()] if jax.__version_info__ < (0, 11) else []
         return plgpu.load(ref, *index, layout=self.layout(len(ref.shape)), optimized=False)
 
+    def store(self, ref: Any, value: Array) -> None:
+        if self.interpret or jax.__version_info__ < (0, 12):
+            ref[...] = value
+        else:  # a plain store would refuse rows that do not fill whole 32-byte sectors
+            plgpu.store(ref, value, optimized=False)  # type: ignore[attr-defined]
+
 
 def _kernel(
     program: Program,
@@ -160,7 +166,7 @@ def _kernel(
         results = tape.replay(program, args, spread=registers.spread, sqrt=_sqrt)
         for i, result in enumerate(results, inputs):
             if not shared[i]:
-                window(i, first_row(visit))[...] = result.astype(refs[i].dtype)
+                registers.store(window(i, first_row(visit)), result.astype(refs[i].dtype))
                 continue
             if plan.rows % plan.period:
                 seen = (split + visit * splits) * plan.period - first_row(visit) - phase * block
@@ -173,7 +179,7 @@ def _kernel(
     visits, _ = _divmod(plan.periods - split + splits - 1, splits)
     _, totals = lax.fori_loop(np.int32(0), visits, step, ([*map(fetch, range(prefetch))], zeros))
     for i, total in totals.items():
-        window(i, split * plan.period)[...] = total
+        registers.store(window(i, split * plan.period), total)
 
 
 def _divmod(x: Array, y: int) -> tuple[Array, Array]:

@@ -225,12 +225,15 @@ def test_every_kernel_lowers_for_tpu(name):
 
 
 def test_auto_keeps_to_what_was_measured():
-    assert "mosaic_gpu" in lowered(geometry.rebase, *arguments("rebase", 4096, 16, 4))
-    assert "mosaic_gpu" not in lowered(geometry.rebase, *arguments("rebase", 4, 16, 4))
-    assert "mosaic_gpu" not in lowered(
-        geometry.rebase, *arguments("rebase", 4096, 16, 4), kind="Tesla T4"
-    )
-    assert "mosaic_gpu" not in lowered(geometry.rebase, *arguments("rebase", 64, 1, 1600))
+    def uses_kernel(rows, dim, dtype="float32", **target):
+        v = jax.ShapeDtypeStruct((rows, dim), dtype)
+        return "mosaic_gpu" in lowered(geometry.expmap0, v, 1.0, **target)
+
+    assert uses_kernel(2**24, 4)
+    assert not uses_kernel(2**24, 4, kind="Tesla T4")
+    assert not uses_kernel(2**24, 4, "bfloat16")
+    assert not uses_kernel(2**16, 1600)
+    assert not uses_kernel(16, 4)
 
 
 def test_forcing_a_kernel_where_it_cannot_run(float64):
