@@ -18,6 +18,12 @@ from benchmarks.gpu_check import KERNELS, SHAPES
 CARDS = {"H100": 9, "A100": 8}
 
 
+class Card(jax.sharding.AbstractDevice):
+    @property
+    def compute_capability(self):
+        return f"{CARDS[self.device_kind.removeprefix('NVIDIA ')]}.0"
+
+
 def absent_gpu(name, major):
     config = f"""
       gpu_device_info {{
@@ -40,7 +46,12 @@ def usage(function, args, sharding):
     shapes = jax.tree.map(lambda a: jax.ShapeDtypeStruct(a.shape, a.dtype, sharding=sharding), args)
     with tempfile.TemporaryDirectory() as folder:
         os.environ |= {"MOSAIC_GPU_DUMP_PTXAS": "1", "MOSAIC_GPU_DUMP_TO": folder}
-        jax.jit(function).lower(*shapes).compile()
+        # Lowering reads the architecture from the abstract mesh, not from the arguments.
+        card = Card(next(iter(sharding.device_set)).device_kind, None, "gpu")
+        with jax.sharding.use_abstract_mesh(
+            jax.sharding.AbstractMesh((), (), abstract_device=card)
+        ):
+            jax.jit(function).lower(*shapes).compile()
         report = "".join(path.read_text() for path in Path(folder).glob("*.ptxas"))
     return [
         max(map(int, re.findall(found, report)))
