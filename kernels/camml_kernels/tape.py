@@ -146,7 +146,7 @@ def ancestors(tape: Tape, wanted: Sequence[int], within: Container[int]) -> set[
 def apply(step: Step, values: Mapping[int, Array], rule: Rule | None = None) -> Array:
     operands: list = [values[o] if isinstance(o, int) else o for o in step.operands]
     if step.name == "select_n":  # other primitives broadcast by themselves
-        operands = jnp.broadcast_arrays(*operands)
+        operands = list(jnp.broadcast_arrays(*operands))
     return (rule or step.run)(*operands)
 
 
