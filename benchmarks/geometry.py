@@ -14,6 +14,7 @@ import jax
 import numpy as np
 
 from benchmarks import operations, timing
+from camml_experiments import runtime
 
 FACTORS = 4
 
@@ -26,7 +27,7 @@ def milliseconds(name, rows, dim):
         if function := getattr(operations, library)(name):
             orders = operations.jax_orders(function, args)
             runs = [
-                functools.partial(timing.compiled(f, *given)[0], *jax.device_put(given))
+                functools.partial(runtime.compiled(f, *given)[0], *jax.device_put(given))
                 for f, given in orders
             ]
             times[library] = [1e3 * timing.seconds(run, budget=0.15, warm=False) for run in runs]

@@ -22,6 +22,7 @@ import numpy as np
 from jax import lax
 
 from benchmarks import operations, timing
+from camml_experiments import runtime
 
 KERNELS = "rebase", "expmap", "logmap", "expmap0", "logmap0", "dist"
 SHAPES = (16, 4), (8, 5), (8, 10), (10, 10), (4, 32), (16, 40)
@@ -122,7 +123,7 @@ def kernel_times(small, *cases):
                 operations.ORDERS, operations.jax_orders(function, args), strict=True
             ):
                 inputs[job := label(name, shape, size, order)] = given, count
-                runs.setdefault(job, {})[form] = timing.compiled(repeated(f, count), *given)[0]
+                runs.setdefault(job, {})[form] = runtime.compiled(repeated(f, count), *given)[0]
 
     def measure():
         for job, (given, count) in inputs.items():

@@ -5,6 +5,7 @@ import numpy as np
 from jax import lax
 
 from benchmarks import timing
+from camml_experiments import runtime
 from camml_jax.runs import trained
 from camml_jax.runs.settings import ClassificationSettings
 from camml_jax.tasks import ClassSampler, ImageEpisodes, PixelEpisodes, Sinusoids
@@ -46,7 +47,7 @@ class Step:
             )
 
         self.state = jax.jit(recipe.init)(self.keys[0])
-        self.run, self.compile_seconds = timing.compiled(
+        self.run, self.compile_seconds = runtime.compiled(
             updates, self.state, self.source, self.source.stage(self.keys)
         )
 

@@ -26,12 +26,6 @@ def seconds(run, wait=jax.block_until_ready, budget=0.5, warm=True):
     return statistics.median(timed(calls) for _ in range(min(max(int(budget / once), 3), 9)))
 
 
-def compiled(function, *args):
-    """Returns the compiled function, and how long tracing and compiling took."""
-    began = time.perf_counter()
-    return jax.jit(function).lower(*args).compile(), time.perf_counter() - began
-
-
 def table(rows):
     """Prints dicts as a Markdown table."""
     columns = list(dict.fromkeys(key for row in rows for key in row))
