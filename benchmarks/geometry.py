@@ -8,6 +8,7 @@ import argparse
 import functools
 import itertools
 import json
+import sys
 from pathlib import Path
 
 import jax
@@ -17,13 +18,14 @@ from benchmarks import operations, timing
 from camml_experiments import runtime
 
 FACTORS = 4
+JAX_LIBRARIES = ["ours", "hyperbolix"] if sys.version_info >= (3, 12) else ["ours"]
 
 
 def milliseconds(name, rows, dim):
     """Returns each library's times for the three orders."""
     arrays = operations.inputs(name, rows // FACTORS, FACTORS, dim)
     times, args = {}, jax.device_put(arrays)
-    for library in "ours", "hyperbolix":
+    for library in JAX_LIBRARIES:
         if function := getattr(operations, library)(name):
             orders = operations.jax_orders(function, args)
             runs = [
@@ -55,6 +57,7 @@ def main():
     )
     parser.add_argument("--out", type=Path, default=Path("runs/geometry_bench.jsonl"))
     options = parser.parse_args()
+    print("Peers:", *JAX_LIBRARIES[1:], "geoopt")
     options.out.parent.mkdir(parents=True, exist_ok=True)
     with options.out.open("w", buffering=1) as out:
         for size in options.sizes:
