@@ -42,9 +42,16 @@ class Trajectory(NamedTuple):
     observed: PyTree  # stacked over the steps
 
 
+class _Fixed(NamedTuple):
+    data: PyTree
+
+    def __call__(self, params: PyTree, key: Array | None, step: Array) -> PyTree:
+        return self.data
+
+
 def fixed(data: PyTree) -> Source:
     """A source that always gives the same support set."""
-    return lambda params, key, step: data
+    return _Fixed(data)
 
 
 def replay(recorded: PyTree) -> Source:
@@ -89,7 +96,8 @@ class InnerLoop:
             (loss, _), grads = jax.value_and_grad(self.objective, has_aux=True)(at, data)
             updates, state = self.rule.update(meta.rule, grads, state, params, step)
             params = optax.apply_updates(params, updates)
-            data = draw(params, step + 1)
+            if not isinstance(source, _Fixed):  # the backward pass would store a copy a step
+                data = draw(params, step + 1)
             return (params, state, data), observe(InnerStep(params, state, data, grads, loss))
 
         start, first = meta.model, draw(meta.model, jnp.array(0))

@@ -17,6 +17,7 @@ from jax.extend import core
 from jax.interpreters import ad, batching, mlir
 
 _PIXELS_IN_CACHE = 2048
+_FEW_CHANNELS = 8
 
 
 def convolve(images: Array, kernel: Array) -> Array:
@@ -36,29 +37,50 @@ def _kernel_gradient(images: Array, errors: Array, size: int) -> Array:
     return jax.linear_transpose(lambda k: _convolution(images, k, size), kernel)(errors)[0]
 
 
-def _kernel_gradient_by_product(images: Array, errors: Array, size: int) -> Array:
-    """One matrix product for each few images, so that their shifted copies stay in cache."""
-    count, height, width, channels = images.shape
+def _in_blocks(images: Array) -> Array:
+    """Groups images so that one group's shifted copies stay in cache."""
+    count, height, width, _ = images.shape
     fitting = max(_PIXELS_IN_CACHE // (height * width), 1)
     block = max(n for n in range(1, fitting + 1) if count % n == 0)
-    # Shifting the images across and the errors down makes 2·size copies instead of size².
-    # With few channels, as in a first layer, it is cheaper to leave the errors alone.
-    error_rows = size if channels >= 8 else 1
-    image_rows, half = size // error_rows, size // 2
+    return images.reshape(-1, block, *images.shape[1:])
+
+
+def _shifts(images: Array, down: int, across: int) -> list[Array]:
+    """The view from each position of a window, in reading order."""
+    _, height, width, _ = images.shape
+    padded = jnp.pad(images, [(0, 0), (down // 2,) * 2, (across // 2,) * 2, (0, 0)])
+    return [padded[:, i : i + height, j : j + width] for i in range(down) for j in range(across)]
+
+
+def _convolution_by_product(images: Array, kernel: Array, size: int) -> Array:
+    """Shifting the images across and the products down makes 2·size copies instead of size²."""
+    if min(kernel.shape[2:]) < _FEW_CHANNELS:
+        return _convolution(images, kernel, size)
+    matrix = kernel.reshape(size, -1, kernel.shape[-1]).swapaxes(0, 1)
+
+    def convolve_block(block: Array) -> Array:
+        rows = lax.collapse(jnp.concatenate(_shifts(block, 1, size), -1), 0, 3)
+        products = (rows @ lax.collapse(matrix, 1)).reshape(*block.shape[:3], -1)
+        parts = (jnp.split(p, size, -1)[i] for i, p in enumerate(_shifts(products, size, 1)))
+        return functools.reduce(jnp.add, parts)
+
+    return lax.collapse(lax.map(convolve_block, _in_blocks(images)), 0, 2)
+
+
+def _kernel_gradient_by_product(images: Array, errors: Array, size: int) -> Array:
+    channels = images.shape[-1]
+    # With few channels, as in a first layer, it is cheaper to leave the errors unshifted.
+    error_rows = size if channels >= _FEW_CHANNELS else 1
+    image_rows = size // error_rows
 
     def add_block(total: Array, pair: tuple) -> tuple[Array, None]:
-        x = jnp.pad(pair[0], [(0, 0), (image_rows // 2,) * 2, (half, half), (0, 0)])
-        e = jnp.pad(pair[1], [(0, 0), (error_rows // 2,) * 2, (0, 0), (0, 0)])
-        xs = [x[:, i : i + height, j : j + width] for i in range(image_rows) for j in range(size)]
-        es = [e[:, i : i + height] for i in reversed(range(error_rows))]
-        product = jnp.einsum("nhwi,nhwo->io", jnp.concatenate(xs, -1), jnp.concatenate(es, -1))
-        return total + product, None
+        x = jnp.concatenate(_shifts(pair[0], image_rows, size), -1)
+        e = jnp.concatenate(_shifts(pair[1], error_rows, 1)[::-1], -1)
+        return total + jnp.einsum("nhwi,nhwo->io", x, e), None
 
     shape = image_rows * size * channels, error_rows * errors.shape[-1]
-    blocks = tuple(a.reshape(-1, block, *a.shape[1:]) for a in (images, errors))
-    total, _ = lax.scan(
-        add_block, jnp.zeros(shape, jnp.promote_types(images.dtype, "float32")), blocks
-    )
+    zeros = jnp.zeros(shape, jnp.promote_types(images.dtype, "float32"))
+    total, _ = lax.scan(add_block, zeros, (_in_blocks(images), _in_blocks(errors)))
     by_row = total.reshape(len(total), error_rows, -1).swapaxes(0, 1)
     return by_row.reshape(size, size, channels, -1).astype(images.dtype)
 
@@ -110,7 +132,7 @@ def _backwards(errors: Array, kernel: Array, size: int) -> Array:
 _convolve: Callable = _bilinear(
     "convolve",
     _convolution,
-    _convolution,
+    _convolution_by_product,
     _backwards,
     lambda errors, images, size: _correlate(images, errors, size=size),
 )

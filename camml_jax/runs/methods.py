@@ -32,6 +32,7 @@ def manifold(settings: Settings) -> Manifold | None:
     return Manifold(
         settings.factors,
         scale=settings.feature_scale,
+        spread=settings.point_spread,
         fixed=0.0 if "control" in settings.parts else settings.fixed_curvature,
         shared=settings.shared_curvature,
         literal=settings.literal_projection,

@@ -50,6 +50,7 @@ class Settings:
 
     factors: int = option(8, "Constant-curvature factors in each layer.", 1, 4096)
     feature_scale: float = option(0.5, "Features enter a factor multiplied by this / √dim.", 1e-6)
+    point_spread: float = option(0.2, "The tangent points' initial distance from the origin.")
     curvature_rate: float = option(0.01, "Inner learning rate of the curvatures, before learning.")
     generator: bool = option(True, "Generate each task's starting curvature.")
     updater: str = option(

@@ -112,14 +112,17 @@ class NodeEpisodes(Episodes):
         ]
 
     def draw(self, staged: Any) -> Task:
-        nodes, real = staged
+        return Task(
+            *(part._replace(inputs=self._trees(*part.inputs)) for part in self.sampler.task(staged))
+        )
+
+    def _trees(self, nodes: Array, real: Array) -> jraph.GraphsTuple:
         features = self.features.dense(nodes.ravel()).reshape(*nodes.shape, -1)
         children = jnp.broadcast_to(jnp.arange(1, self.tree_size), real.shape)
         roots = jnp.zeros(nodes.shape).at[:, 0].set(1)
-        graphs = stacked(
+        return stacked(
             features, children, (children - 1) // self.fanout, real.astype(roots.dtype), roots
         )
-        return self.sampler.task(graphs)
 
 
 def stack_graphs(graphs: Sequence[jraph.GraphsTuple]) -> jraph.GraphsTuple:

@@ -25,7 +25,7 @@ def stock_convolution(images, kernel):
 
 @pytest.mark.parametrize(("size", "channels"), [(3, 2), (3, 8), (1, 8)])
 def test_convolution_matches_lax_to_second_order(size, channels, float64):
-    args = normal(2, 3, 5, 4, channels), normal(2, size, size, channels, 3) / 5
+    args = normal(2, 3, 5, 4, channels), normal(2, size, size, channels, 8) / 9
 
     def derivatives(conv):
         first = jax.grad(lambda a: jnp.sin(jax.vmap(conv)(*a)).sum())
