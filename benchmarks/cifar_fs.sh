@@ -5,10 +5,11 @@ data=$1 out=$2 jobs=$3
 shift 3
 rows() {
   for shots in 1 5; do
-    for method in caml maml control prototypes caml_prototypes; do
+    echo "--method=caml --eval_tasks=2000 --shots=$shots --workdir=$out/${shots}shot-caml"
+    echo "--method=caml --notransductive --shots=$shots --workdir=$out/${shots}shot-caml-inductive"
+    for method in maml control prototypes; do
       echo "--method=$method --shots=$shots --workdir=$out/${shots}shot-$method"
     done
-    echo "--method=caml --notransductive --shots=$shots --workdir=$out/${shots}shot-caml-inductive"
   done
   for method in gap caml_gap; do
     echo "--method=$method --gap_rate=3e-3 --workdir=$out/1shot-$method"

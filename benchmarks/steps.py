@@ -3,6 +3,7 @@
 import jax
 import numpy as np
 from jax import lax
+from scipy import sparse
 
 from benchmarks import timing
 from camml_experiments import runtime
@@ -17,16 +18,36 @@ def like_pytorch(**changes):
     return ClassificationSettings(**settings | changes)
 
 
-def episodes(settings, shape):
+def random_graph(nodes, edges, width):
+    """Has 20 features a node and 7 classes, as Cora does."""
+    from camml_jax.data import graphs
+
+    rng = np.random.default_rng(0)
+    entries = np.arange(nodes).repeat(20), rng.integers(width, size=20 * nodes)
+    features = sparse.csr_array((np.ones(20 * nodes), entries), shape=(nodes, width))
+    adjacency = graphs.undirected(*rng.integers(nodes, size=(2, edges)), nodes)
+    return graphs.Graph(adjacency, features, np.arange(nodes) % 7, list("abcdefg"))
+
+
+def episodes(settings, shape, items=1600):
+    """`items` counts the images, or a graph's edges."""
     if settings.kind == "sinusoid":
         return Sinusoids(settings.shots, settings.queries)
+    if settings.kind == "rl":
+        from camml_experiments.rl import PolicyTasks
+
+        return PolicyTasks(trained.build(settings, shape).learner.family.sample)
+    if settings.kind == "graph":
+        from camml_experiments.graphs import node_episodes
+
+        return node_episodes(settings, random_graph(items // 2, items, *shape))["train"]
     side = settings.image_size if settings.kind == "complete" else shape[0]
-    images = np.random.default_rng(0).integers(256, size=(1600, side, side, 3), dtype=np.uint8)
+    images = np.random.default_rng(0).integers(256, size=(items, side, side, 3), dtype=np.uint8)
     if settings.kind == "complete":
-        return PixelEpisodes.of(images, len(images), side, settings.shots, settings.queries)
+        return PixelEpisodes.of(images, items, side, settings.shots, settings.queries)
     sizes = {"ways": settings.ways, "shots": settings.shots, "queries": settings.queries}
     return ImageEpisodes.of(
-        images, ClassSampler.create(np.arange(1600) % 50, range(50), "train", **sizes)
+        images, ClassSampler.create(np.arange(items) % 50, range(50), "train", **sizes)
     )
 
 
@@ -34,25 +55,23 @@ class Step:
     """Runs `repeats` updates a call, sampling included."""
 
     def __init__(self, settings, shape, repeats=1, source=None):
-        recipe, self.repeats = trained.build(settings, shape), repeats
+        self.recipe, self.repeats = trained.build(settings, shape), repeats
         self.source = source or episodes(settings, shape)
         self.keys = jax.random.split(jax.random.key(0), repeats * settings.meta_batch)
+        self.state = jax.jit(self.recipe.init)(self.keys[0])
+        self.updates = jax.jit(self._updates)
+        self.run, self.compile_seconds = runtime.compiled(self.updates, *self.arguments())
 
-        def updates(state, source, staged):
-            staged = jax.tree.map(lambda x: x.reshape(repeats, -1, *x.shape[1:]), staged)
-            return lax.scan(
-                lambda s, own: recipe.learner.meta_step(s, jax.vmap(source.draw)(own)),
-                state,
-                staged,
-            )
+    def _updates(self, state, source, staged):
+        staged = jax.tree.map(lambda x: x.reshape(self.repeats, -1, *x.shape[1:]), staged)
+        step = self.recipe.learner.meta_step
+        return lax.scan(lambda now, own: step(now, jax.vmap(source.draw)(own)), state, staged)
 
-        self.state = jax.jit(recipe.init)(self.keys[0])
-        self.run, self.compile_seconds = runtime.compiled(
-            updates, self.state, self.source, self.source.stage(self.keys)
-        )
+    def arguments(self):
+        return self.state, self.source, self.source.stage(self.keys)
 
     def __call__(self):
-        return self.run(self.state, self.source, self.source.stage(self.keys))
+        return self.run(*self.arguments())
 
     def seconds(self, budget=2.0):
         return timing.seconds(self, budget=budget) / self.repeats

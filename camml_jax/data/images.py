@@ -10,13 +10,12 @@ from pathlib import Path
 
 import numpy as np
 
-from camml_jax.data import cache, files, tfds
+from camml_jax.data import RESIDENT_BYTES, cache, files, tfds
 from camml_jax.data.benchmarks import BENCHMARKS, SPLITS, Benchmark, split_classes
 from camml_jax.data.cache import ImageSet
 from camml_jax.data.pictures import Entry
 
 _SPLIT_NAMES = {name: name for name in SPLITS} | {"valid": "val", "validation": "val"}
-_COPIED_BYTES = 2**31
 
 
 def load_classes(
@@ -221,7 +220,7 @@ def _keep(found: ImageSet, renamed: Mapping[str, str]) -> ImageSet:
     number = {name: i for i, name in enumerate(renamed)}
     labels = np.array([number.get(name, -1) for name in found.names])[found.labels]
     rows = np.flatnonzero(labels >= 0)
-    if len(rows) * found.images[0].nbytes > _COPIED_BYTES:
+    if len(rows) * found.images[0].nbytes > RESIDENT_BYTES:
         return ImageSet(found.images, labels, list(renamed.values()))
     return ImageSet(found.images[rows], labels[rows], list(renamed.values()))
 

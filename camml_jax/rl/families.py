@@ -4,7 +4,7 @@ import contextlib
 import io
 import pkgutil
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 import jax
@@ -13,6 +13,7 @@ from jax import Array
 
 try:
     with contextlib.redirect_stdout(io.StringIO()):  # MJX prints which optional parts it lacks
+        import mujoco
         from brax import envs
         from brax.io import html
 except ImportError as error:
@@ -67,9 +68,21 @@ def navigation_squared(backend: str = "") -> Family:
     return navigation(power=2)
 
 
+@contextlib.contextmanager
+def _quietly() -> Iterator[None]:
+    """Brax calls its robots unmaintained, and MuJoCo logs their old syntax to a file."""
+    before = mujoco.get_mju_user_warning()
+    mujoco.set_mju_user_warning(lambda message: None)
+    try:
+        with warnings.catch_warnings(action="ignore"):
+            yield
+    finally:
+        mujoco.set_mju_user_warning(before)
+
+
 def _robot(name: str, backend: str, **options: Any) -> tuple[envs.Env, Array]:
     """Returns the environment, and a scale that shrinks the velocities it observes."""
-    with warnings.catch_warnings(action="ignore"):  # Brax calls its environments unmaintained
+    with _quietly():
         env = envs.get_environment(name, backend=backend, **options)
     velocities = env.sys.qd_size()
     return env, jnp.ones(env.observation_size).at[-velocities:].set(0.2)

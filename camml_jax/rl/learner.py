@@ -103,14 +103,14 @@ class PolicyLearner(InnerLoop):
         ), last
 
     def _clipped_loss(self, meta: MetaParams, recorded: Rollouts) -> Array:
-        (adapted, last), first = (
-            self._adapted(meta, recorded),
-            jax.tree.map(lambda x: x[0], recorded),
-        )
+        adapted, last = self._adapted(meta, recorded)
         ratio = estimators.ratio(adapted.log_prob(last.actions), last)
         gain = jnp.minimum(
             ratio * last.advantages, ratio.clip(1 - _CLIP, 1 + _CLIP) * last.advantages
         )
+        if self.epochs == 1:  # the policy has not drifted yet
+            return -last.mean(gain)
+        first = jax.tree.map(lambda x: x[0], recorded)
         drift = first.mean(first.behaviour.kl(self.act(meta.model, first.observations)))
         return _KL_PENALTY * drift - last.mean(gain)
 

@@ -200,9 +200,9 @@ class GraphSettings(Settings):
 
 
 @_defaults(
-    steps=300, meta_batch=10, inner_steps=1, eval_inner_steps=3, eval_tasks=100, val_tasks=20,
-    eval_every=25, inner_rate=0.1, factors=10, multi_step_loss=False, feature_scale=0.25,
-    extra_step_scale=0.5, gap_layers="dense_[1-9].*kernel$",
+    steps=150, meta_batch=10, inner_steps=1, eval_inner_steps=3, eval_tasks=100, val_tasks=20,
+    eval_every=50, inner_rate=0.1, outer_rate=2e-3, factors=10, multi_step_loss=False,
+    point_spread=0.03, extra_step_scale=0.35, gap_layers="dense_[1-9].*kernel$",
 )  # fmt: skip
 class PolicySettings(Settings):
     kind, metric = "rl", "return"
@@ -217,7 +217,7 @@ class PolicySettings(Settings):
     )
     rollouts: int = option(10, "Episodes for each task and step.", 2, 10_000)
     horizon: int = option(100, "Steps in an episode.", 2, 10_000)
-    discount: float = option(0.99, "Discount factor.", high=1)
+    discount: float = option(0.95, "Discount factor.", high=1)
     gae_lambda: float = option(1.0, "Mixing factor of generalised advantage estimation.", high=1)
     objective: str = option("promp", "The outer objective.", of=("promp", "trpo"))
     estimator: str = option(

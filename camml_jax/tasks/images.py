@@ -8,11 +8,11 @@ import numpy as np
 from flax import struct
 from jax import Array
 
+from camml_jax.data import RESIDENT_BYTES
 from camml_jax.meta import Task
 from camml_jax.tasks.classes import ClassSampler, distinct
 from camml_jax.tasks.episodes import Episodes, Examples
 
-RESIDENT_BYTES = 2**31  # larger sets stay on disk, and are read ahead of the step
 _STAGED_IMAGES = 4096
 
 

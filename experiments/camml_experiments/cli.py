@@ -83,8 +83,10 @@ def request(
             raise FileNotFoundError(f"{values.workdir} holds no run to test")
         run = json.loads(stored.read_text())
         chosen = (run["settings"] if run["kind"] == kind.kind else {}) | chosen
-    base = chosen.get("method", kind.method).partition("_")[0]
-    settings = kind(**TUNED.get(kind.kind, {}).get(base, {}) | chosen)
+    for name in "method", "env":
+        word = chosen.get(name, getattr(kind, name, "")).partition("_")[0]
+        chosen = TUNED.get(kind.kind, {}).get(word, {}) | chosen
+    settings = kind(**chosen)
     workdir = Path(values.workdir or default_workdir(settings))
     return Request(settings, workdir, values.preset, values.eval_only, values.save_seconds)
 

@@ -24,6 +24,7 @@ _TEST_TIME = {
     "shots",
     "queries",
     "eval_inner_steps",
+    "extra_step_scale",
     "transductive",
     "ordered",
 }

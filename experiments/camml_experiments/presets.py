@@ -13,14 +13,21 @@ _BEST = _GAP_PROTOCOL | {
     "inner_clip": 10.0, "outer_rate": 4e-3, "cosine": True, "eval_every": 5000,
 }  # fmt: skip
 
-# By kind of run and the start of the method's name: the winners of one grid on validation tasks.
-# Presets and flags override them.
+# What did best on validation tasks, by kind of run and the first word of the method or the
+# environment. Presets and flags override them.
 TUNED: dict[str, Presets] = {
     "sinusoid": {
         "caml": {"inner_rate": 0.001, "extra_step_scale": 0.25},
         "maml": {"outer_rate": 5e-3},
     },
-}
+    # Its rollouts cost almost nothing, so each update takes fresh ones.
+    "rl": {
+        "navigation": {
+            "steps": 1000, "epochs": 1, "meta_batch": 5, "rollouts": 20, "discount": 0.9,
+            "inner_rate": 0.15, "outer_rate": 3e-3, "eval_every": 100, "val_tasks": 40,
+        },
+    },
+}  # fmt: skip
 
 _PROTOCOLS: Presets = {
     "caml_2x40": {},
@@ -82,9 +89,9 @@ CLASSIFY: Presets = {
 } | {
     "omniglot": {"data": "omniglot", "rotations": True, "crop": True, "steps": 4000},
     "cifar_fs": {
-        "data": "cifar_fs", "pretrain_steps": 6000, "flip": True, "crop": True, "steps": 400,
-        "meta_batch": 4, "outer_rate": 3e-4, "eval_every": 100, "val_tasks": 200,
-        "eval_tasks": 2000, "transductive": True,
+        "data": "cifar_fs", "pretrain_steps": 6000, "flip": True, "crop": True, "steps": 300,
+        "outer_rate": 1e-3, "point_spread": 0.05, "eval_every": 300, "val_tasks": 50,
+        "transductive": True,
     },
 }  # fmt: skip
 
@@ -99,10 +106,11 @@ GRAPH: Presets = {
 
 _RL_PAPER = {
     "objective": "trpo", "meta_batch": 40, "rollouts": 20, "horizon": 200, "steps": 500,
+    "discount": 0.99, "inner_rate": 0.1, "extra_step_scale": 0.5,
 }  # fmt: skip
 
 RL: Presets = {
     "paper": _RL_PAPER,
     "paper_navigation": _RL_PAPER | {"env": "navigation_squared"},
-    "cpu": {},
+    "cpu": {},  # the defaults are sized for one
 }

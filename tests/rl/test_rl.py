@@ -156,3 +156,9 @@ def test_robots_fit_the_learner(name):
     tasks = rl.PolicyTask(built.learner.family.sample(KEY)[None], KEY[None])
     scores = jax.eval_shape(lambda: built.learner.evaluate(built.init(KEY).params, tasks))
     assert scores["return"].shape == (1, 2)
+
+
+def test_loading_a_robot_leaves_no_log(tmp_path, monkeypatch, capfd):
+    monkeypatch.chdir(tmp_path)
+    rl.family("cheetah_direction", "spring")
+    assert not [*tmp_path.iterdir()] and "WARNING" not in "".join(capfd.readouterr())
