@@ -12,6 +12,7 @@ from jax import lax
 from PIL import Image
 
 from benchmarks import floors, operations, steps, timing
+from camml_experiments.presets import TUNED
 from camml_jax.runs import settings, trained
 
 SMALL, LARGE = (32, 32, 3), (84, 84, 3)
@@ -162,7 +163,7 @@ CASES = {
     "completion, caml": partial(meta_step, "complete", (2, 3), 4, True, meta_batch=4),
     **_both("graph of Cora's size", "graph", (1433,), 32, items=5278),
     "graph of a million edges, caml": partial(meta_step, "graph", (1433,), 32, items=10**6),
-    **_both("navigation", "rl", (), 4, True, epochs=1),
+    **_both("navigation", "rl", (), 4, True, **TUNED["rl"]["navigation"]),
     "cheetah rollouts": partial(rollouts, "cheetah_direction", 100, 50),
     "growth: base": partial(_TEN, 8),
     "growth: 10x tasks": partial(_TEN, meta_batch=10),

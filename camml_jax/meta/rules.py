@@ -89,11 +89,15 @@ def clip(max_norm: float) -> Rule:
     return stateless(transform)
 
 
-def scale_after(steps: int, factor: float) -> Rule:
-    """Scales the steps after the first few, such as those that meta-training never took."""
+def scale_after(steps: int, factor: float, decay: float = 1.0) -> Rule:
+    """Scales the steps after the first few, such as those that meta-training never took.
+
+    The first of them is scaled by `factor`, and each later one by `decay` more.
+    """
 
     def update(learned: PyTree, grads: PyTree, state: PyTree, params: PyTree, step: Array) -> tuple:
-        return optax.tree.scale(jnp.where(step < steps, 1.0, factor), grads), state
+        later = factor * decay ** jnp.maximum(step - steps, 0)
+        return optax.tree.scale(jnp.where(step < steps, 1.0, later), grads), state
 
     return Rule(update)
 

@@ -73,9 +73,8 @@ def rule(settings: Settings) -> meta.Rule:
         )
         descent = meta.caml_rule(descent, updater)
     clipping = meta.clip(settings.inner_clip) if settings.inner_clip else meta.chain()
-    return meta.chain(
-        clipping, descent, meta.scale_after(settings.inner_steps, settings.extra_step_scale)
-    )
+    extra = settings.inner_steps, settings.extra_step_scale, settings.extra_step_decay
+    return meta.chain(clipping, descent, meta.scale_after(*extra))
 
 
 def inner_loop(settings: Settings, *later: meta.Initialiser) -> dict[str, Any]:

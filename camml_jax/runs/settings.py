@@ -41,6 +41,7 @@ class Settings:
     inner_rate: float = option(0.01, "Inner learning rate.")
     inner_clip: float = option(0.0, "Limit on the inner gradient's norm; 0 for none.")
     extra_step_scale: float = option(1.0, "Scales test steps beyond the number used in training.")
+    extra_step_decay: float = option(1.0, "Each further such step shrinks by this.", high=1)
     outer_rate: float = option(1e-3, "Outer learning rate.")
     outer_clip: float = option(10.0, "Limit on the meta-gradient's norm; 0 for none.")
     weight_decay: float = option(0.0, "Decoupled weight decay of the model's kernels.")

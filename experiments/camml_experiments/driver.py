@@ -25,6 +25,7 @@ _TEST_TIME = {
     "queries",
     "eval_inner_steps",
     "extra_step_scale",
+    "extra_step_decay",
     "transductive",
     "ordered",
 }

@@ -20,11 +20,13 @@ TUNED: dict[str, Presets] = {
         "caml": {"inner_rate": 0.001, "extra_step_scale": 0.25},
         "maml": {"outer_rate": 5e-3},
     },
-    # Its rollouts cost almost nothing, so each update takes fresh ones.
     "rl": {
+        "maml": {"inner_rate": 0.1},
+        # Its rollouts cost almost nothing, so each update takes fresh ones.
         "navigation": {
-            "steps": 1000, "epochs": 1, "meta_batch": 5, "rollouts": 20, "discount": 0.9,
-            "inner_rate": 0.15, "outer_rate": 3e-3, "eval_every": 100, "val_tasks": 40,
+            "steps": 500, "epochs": 1, "meta_batch": 5, "rollouts": 20, "discount": 0.9,
+            "inner_rate": 0.15, "outer_rate": 3e-3, "extra_step_scale": 0.5,
+            "extra_step_decay": 0.6, "val_tasks": 60,
         },
     },
 }  # fmt: skip
@@ -106,7 +108,7 @@ GRAPH: Presets = {
 
 _RL_PAPER = {
     "objective": "trpo", "meta_batch": 40, "rollouts": 20, "horizon": 200, "steps": 500,
-    "discount": 0.99, "inner_rate": 0.1, "extra_step_scale": 0.5,
+    "discount": 0.99, "inner_rate": 0.1, "extra_step_scale": 0.5, "extra_step_decay": 1.0,
 }  # fmt: skip
 
 RL: Presets = {

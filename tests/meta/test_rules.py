@@ -114,7 +114,8 @@ def test_simple_rules():
     chex.assert_trees_all_equal(
         apply(meta.adapt_only("head"), (), grads), grads | {"body": jnp.zeros(2)}
     )
-    assert [apply(meta.scale_after(2, 0.5), (), grads, step)["head"] for step in (1, 2)] == [4, 2]
+    later = meta.scale_after(2, 0.5, decay=0.25)
+    assert [apply(later, (), grads, step)["head"] for step in (1, 2, 3)] == [4, 2, 0.5]
     logs = jnp.log(jnp.array([[1.0, 2], [1, 3]]))
     assert [
         float(apply(meta.scale_per_step(2), logs, grads, step)["head"][0]) for step in (0, 1, 7)
