@@ -23,6 +23,7 @@ _CHUNK_ROWS = 2**15
 _CHUNK_ELEMENTS = 2**19
 _FEWEST_CHUNKS = 8
 _NARROW, _WIDE = 8, 128
+_LONG = 20
 _MIXING = {"add", "sub"}
 _STORED = {"reduce_sum", "div", "sqrt", "rsqrt", "exp", "log"}  # XLA never recomputes these
 
@@ -123,7 +124,15 @@ def _in_stages(program: Program, args: Sequence[Array]) -> list[Array]:
             scalars[position] = tape.apply(code.steps[position], scalars)
         later = [p for p in due if last_use[p] > now and scalars[p].dtype == program.dtype]
         scalars |= _by_shape(_compute_together, {p: scalars[p] for p in later})
-    return [vectors([p])[0] if p in code.vectors else scalars[p] for p in code.outputs]
+
+    def result(position: int) -> Array:
+        if position not in code.vectors:
+            return scalars[position]
+        # XLA would repeat a long combination inside each of its consumers.
+        long = len(tape.ancestors(code, [position], within=code.vectors)) > _LONG
+        return lax.optimization_barrier(*vectors([position])) if long else vectors([position])[0]
+
+    return [result(position) for position in code.outputs]
 
 
 def _by_shape(function: Callable, arrays: dict[int, Array]) -> dict[int, Array]:
