@@ -183,8 +183,8 @@ class ClassificationSettings(Settings):
 
 
 @_defaults(
-    steps=500, meta_batch=2, inner_steps=2, eval_inner_steps=2, eval_every=50, outer_rate=5e-3,
-    multi_step_loss=False,
+    steps=300, meta_batch=2, inner_steps=2, eval_inner_steps=2, eval_every=50, outer_rate=5e-3,
+    inner_rate=0.1, point_spread=0.05, multi_step_loss=False,
 )  # fmt: skip
 class GraphSettings(Settings):
     kind, metric = "graph", "accuracy"
