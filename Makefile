@@ -5,7 +5,7 @@ BIN := .venv/bin
 INSTALL := -m pip install --quiet --disable-pip-version-check
 export PATH := $(CURDIR)/$(BIN):$(PATH)
 
-.PHONY: run test format notebooks test-jax test-tfds bench ptx gpu-check sinusoid-tables
+.PHONY: run test format notebooks test-jax test-tfds presets bench ptx gpu-check sinusoid-tables
 
 run: .venv/core
 	$(BIN)/python -m camml_experiments.comparison
@@ -38,9 +38,13 @@ test-jax:
 test-tfds: .venv/dev .venv/tfds
 	$(BIN)/pytest --quiet tests/data/test_tfds.py
 
-bench: .venv/bench
+presets: .venv/core
+	$(BIN)/python -m benchmarks.presets_check
+
+bench: .venv/bench .venv/rl
 	$(BIN)/python -m benchmarks.geometry_accuracy
-	OPENBLAS_NUM_THREADS=1 $(BIN)/python -m benchmarks.meta_steps
+	OPENBLAS_NUM_THREADS=1 $(BIN)/python -m benchmarks.features
+	$(BIN)/python -m benchmarks.commands
 	$(BIN)/python -m benchmarks.geometry
 
 ptx: .venv/cuda

@@ -17,6 +17,9 @@ Vector = Annotated[Array, "[..., dim]"]
 Scalar = Annotated[Array, "[...]"]
 Operation = Callable[..., Array]
 
+# Only these kernels have had their values checked on a GPU, so "auto" means XLA for the others.
+_CHECKED_KERNELS = "rebase", "expmap0"
+
 
 def prepare(
     vectors: Mapping[str, ArrayLike], scalars: Mapping[str, ArrayLike]
@@ -73,7 +76,9 @@ def rowwise(formula: Operation, *, has_kernel: bool = False) -> Operation:
     @functools.wraps(formula)
     def operation(*args: ArrayLike, **kwargs: Any) -> Array:
         given = signature.bind(*args, **kwargs).arguments
-        implementation = given.pop("implementation", "auto" if has_kernel else "xla")
+        implementation = given.pop("implementation", "auto")
+        if implementation == "auto" and formula.__name__ not in _CHECKED_KERNELS:
+            implementation = "xla"
         named, dtype = prepare(
             {name: value for name, value in given.items() if is_vector[name]},
             {name: value for name, value in given.items() if not is_vector[name]},

@@ -14,7 +14,7 @@ from camml_jax import meta
 from camml_jax.meta import trees
 from camml_jax.nn import Manifold
 from camml_jax.nn.curved import DIAGNOSTICS
-from camml_jax.runs.settings import Settings
+from camml_jax.runs.settings import BASES, Settings
 
 
 class Recipe(NamedTuple):
@@ -63,6 +63,8 @@ def rule(settings: Settings) -> meta.Rule:
         "per_step": lambda: meta.scale_per_step(max(settings.inner_steps, 1)),
         "anil": lambda: meta.adapt_only("(^|/)head/"),
     }
+    if missing := settings.parts - {*builders, *BASES, "prototypes"}:
+        raise NotImplementedError(f"{missing.pop()} is in `RULES`, but has no builder in `rule`")
     extras = [build() for name, build in builders.items() if name in settings.parts]
     descent = meta.chain(*extras, meta.sgd(settings.inner_rate))
     if adapts_curvature(settings):

@@ -10,7 +10,7 @@ from typing import Any, ClassVar
 
 BASES = ("caml", "control", "maml")
 RULES = ("approx_gap", "gap", "meta_sgd", "per_step", "meta_curvature", "anil", "prototypes")
-_PART = "|".join(BASES + RULES)
+_PART = "|".join(sorted(BASES + RULES, key=len, reverse=True))  # one name may begin another
 
 
 def option(default: Any, help: str, low: float = 0, high: float = 10**9, of: tuple = ()) -> Any:
@@ -97,6 +97,11 @@ class Settings:
             re.compile(self.gap_layers)
         except re.error as error:
             raise ValueError(f"gap_layers is not a regular expression: {error}") from None
+
+    @classmethod
+    def stored(cls, values: dict[str, Any]) -> Any:
+        """Reads a run's settings. A later field takes its base default, which changes nothing."""
+        return cls(**vars(Settings()) | values)
 
     @property
     def parts(self) -> set[str]:

@@ -84,16 +84,18 @@ class Trained:
                 "the support set needs a label for each image, and two classes or more"
             )
 
-        def read(images: Sequence[Any]) -> Array:
-            return to_float(jnp.asarray(np.stack([pictures.read(i, self.shape) for i in images])))
+        def read(images: Sequence[Any], count: int) -> Array:
+            decoded = np.stack([pictures.read(image, self.shape) for image in images])
+            return to_float(jnp.asarray(np.resize(decoded, (count, *self.shape))))
 
-        predict = self._inductive.adapt(
-            read(support), np.eye(len(names))[[*map(names.index, labels)]]
-        )
+        targets = np.eye(len(names))[[*map(names.index, labels)]]
+        predict = self._inductive.adapt(read(support, len(support)), targets)
         parts = [np.zeros((0, len(names)))]
         for start in range(0, len(queries), _QUERIES_AT_ONCE):
-            parts.append(np.asarray(predict(read(queries[start : start + _QUERIES_AT_ONCE]))))
-        probabilities = np.concatenate(parts)
+            part = queries[start : start + _QUERIES_AT_ONCE]
+            # Filling up the last part saves compiling for its size.
+            parts.append(np.asarray(predict(read(part, min(len(queries), _QUERIES_AT_ONCE)))))
+        probabilities = np.concatenate(parts)[: len(queries)]
         if not np.isfinite(probabilities).all():
             raise FloatingPointError("adaptation diverged on this support set")
         return [names[i] for i in probabilities.argmax(1)], probabilities.max(1)
@@ -109,7 +111,7 @@ def load(workdir: str | os.PathLike) -> Trained:
     if checkpoint is None:
         raise FileNotFoundError(f"{workdir} holds no checkpoint")
     notes = checkpoint.notes
-    settings = KINDS[notes["kind"]](**notes["settings"])
+    settings = KINDS[notes["kind"]].stored(notes["settings"])
     recipe = build(settings, notes["shape"])
     template = jax.eval_shape(recipe.init, jax.random.key(0)).params
     return Trained(settings, tuple(notes["shape"]), recipe, checkpoint.fill(template, "best"))

@@ -82,7 +82,7 @@ def request(
         if not stored.exists():
             raise FileNotFoundError(f"{values.workdir} holds no run to test")
         run = json.loads(stored.read_text())
-        chosen = (run["settings"] if run["kind"] == kind.kind else {}) | chosen
+        chosen = (vars(kind.stored(run["settings"])) if run["kind"] == kind.kind else {}) | chosen
     for name in "method", "env":
         word = chosen.get(name, getattr(kind, name, "")).partition("_")[0]
         chosen = TUNED.get(kind.kind, {}).get(word, {}) | chosen

@@ -48,7 +48,7 @@ def first_settings(workdir: Path, settings: Settings, changeable: set[str] = FRE
     stored = json.loads(path.read_text())
     if stored["kind"] != settings.kind:
         raise ValueError(f"{workdir} belongs to camml-{stored['kind']}: choose another --workdir")
-    first = type(settings)(**stored["settings"])
+    first = settings.stored(stored["settings"])
     changed = [
         f"--{name}={value!r} (now {getattr(settings, name)!r})"
         for name, value in vars(first).items()

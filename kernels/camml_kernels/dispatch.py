@@ -16,7 +16,6 @@ IMPLEMENTATIONS = get_args(Implementation)
 # Where the kernels were run, found right and measured faster than XLA: see docs/kernels.md.
 _MEASURED_CARDS = ("H100",)
 _MEASURED_WIDTHS = range(4, 41)
-_MEASURED_PROGRAMS = ("rebase", "expmap0")
 _FEWEST_ELEMENTS = 2**26
 
 _OLDEST_GPU = 8.0
@@ -57,7 +56,6 @@ def _gpu() -> tuple[str, float]:
 def _is_faster(call: Call) -> bool:
     return (
         any(card in _gpu()[0] for card in _MEASURED_CARDS)
-        and call.program.name.split("_")[0] in _MEASURED_PROGRAMS
         and all(dtype == np.float32 for dtype in call.dtypes)
         and call.program.width in _MEASURED_WIDTHS
         and call.rows * call.program.width >= _FEWEST_ELEMENTS

@@ -1,6 +1,7 @@
 import csv
 import dataclasses
 import io
+import json
 import shutil
 import subprocess
 import sys
@@ -72,6 +73,23 @@ def test_a_flag_overrides_its_preset():
             assert vars(settings).items() >= (preset | {"steps": 7}).items()
 
 
+def test_tuned_defaults_follow_the_environment_and_yield_to_flags():
+    def chosen(*flags):
+        return cli.request(KINDS["rl"], presets.RL, ["rl", *flags], "").settings
+
+    assert chosen().epochs == 1 < chosen("--env=ant_direction").epochs
+    assert chosen("--epochs=3").epochs == 3
+
+
+def test_a_run_stored_before_a_flag_existed_keeps_its_behaviour(tmp_path):
+    old = vars(KINDS["rl"]())
+    del old["point_spread"], old["extra_step_decay"]
+    (tmp_path / "settings.json").write_text(json.dumps({"kind": "rl", "settings": old}))
+    flags = ["rl", "--eval_only", f"--workdir={tmp_path}"]
+    settings = cli.request(KINDS["rl"], presets.RL, flags, "").settings
+    assert (settings.point_spread, settings.extra_step_decay) == (0.2, 1)
+
+
 @pytest.fixture(scope="module")
 def classifier(tmp_path_factory):
     folder = tmp_path_factory.mktemp("classifier")
@@ -132,6 +150,15 @@ def test_a_query_is_the_same_alone_and_padding_is_ignored(classifier):
     together = run.adapt(images[:3], np.eye(3))(images[3:])
     padded = run.adapt(images[:4], np.eye(4, 3))
     np.testing.assert_allclose(padded(images[4:5])[0], together[1], atol=1e-4)
+
+
+def test_queries_are_labelled_alike_in_parts(classifier, monkeypatch):
+    run, images = camml_jax.load(classifier[0]), [picture(i % 3, i) for i in range(8)]
+    whole = run.classify(images[:3], "abc", images[3:])
+    monkeypatch.setattr(trained, "_QUERIES_AT_ONCE", 3)
+    parts = run.classify(images[:3], "abc", images[3:])
+    assert parts[0] == whole[0] == [*"abcab"]
+    np.testing.assert_allclose(parts[1], whole[1], atol=1e-4)
 
 
 def test_report_draws_and_pairs(classifier, tmp_path, capsys):

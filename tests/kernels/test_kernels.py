@@ -234,6 +234,8 @@ def test_auto_keeps_to_what_was_measured():
     assert not uses_kernel(2**24, 4, "bfloat16")
     assert not uses_kernel(2**16, 1600)
     assert not uses_kernel(16, 4)
+    unchecked = lowered(geometry.logmap0, jax.ShapeDtypeStruct((2**24, 4), "float32"), 1.0)
+    assert "mosaic_gpu" not in unchecked
 
 
 def test_forcing_a_kernel_where_it_cannot_run(float64):
