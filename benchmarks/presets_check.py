@@ -1,7 +1,7 @@
 """Takes two real updates with every preset of `camml-classify`, on a narrow network.
 
-Presets that then differ only in their data or length share a row. Operations run one by one, which
-is far quicker here than compiling each learner.
+Presets that then differ only in their data or length share a row. Operations run one by one, so
+that presets share their compiled code.
 """
 
 import collections

@@ -91,7 +91,8 @@ def adaptation_curves(path: Path, runs: Mapping[str, Mapping[str, Any]]) -> None
 
 
 def navigation_paths(path: Path, goals: np.ndarray, before: Any, after: Any) -> None:
-    with panels(path, 1, len(goals), size=(3, 3), subplot_kw={"aspect": "equal"}) as grid:
+    same_view = {"sharex": True, "sharey": True, "subplot_kw": {"aspect": "equal"}}
+    with panels(path, 1, len(goals), size=(3, 3), **same_view) as grid:
         for i, axes in enumerate(grid.flat):
             for rollouts, colour, label in (
                 (before, "grey", "before"),
