@@ -42,7 +42,8 @@ class Trajectory(NamedTuple):
     observed: PyTree  # stacked over the steps
 
 
-class _Fixed(NamedTuple):
+@dataclasses.dataclass(frozen=True, eq=False)
+class _Fixed:
     data: PyTree
 
     def __call__(self, params: PyTree, key: Array | None, step: Array) -> PyTree:
