@@ -40,10 +40,11 @@ def measure(name, matrix_rate, copy_rate):
 
 
 def main(pattern=""):
-    rates = floors.rates()
-    print(f"{rates[0] / 1e9:.0f} GFLOP/s, {rates[1] / 1e9:.1f} GB/s", flush=True)
     rows = []
     with ProcessPoolExecutor(1, max_tasks_per_child=1) as pool:
+        # Not in this process, whose peak memory every row would inherit.
+        rates = pool.submit(floors.rates).result()
+        print(f"{rates[0] / 1e9:.0f} GFLOP/s, {rates[1] / 1e9:.1f} GB/s", flush=True)
         for name in filter(re.compile(pattern).search, CASES):
             rows.append(pool.submit(measure, name, *rates).result())
             print(rows[-1], file=sys.stderr, flush=True)
