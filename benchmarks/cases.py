@@ -182,3 +182,11 @@ CASES = {
     "loading 2000 images from the cache": partial(loading, 2000, 32, True),
     "loading 20000 images from the cache": partial(loading, 20_000, 32, True),
 }
+# Our own row that another's cost is stated against. It comes earlier in `CASES`.
+BASELINES = {
+    **{name: "growth: base" for name in CASES if name.startswith("growth: 10x")},
+    **{f"conv4 x128, {method}": "conv4 x128, maml" for method in ("gap", "approx_gap")},
+    "conv4, caml": "conv4, maml",
+    "conv4 84x84, caml": "conv4 84x84, maml",
+    "graph of a million edges, caml": "graph of Cora's size, caml",
+}

@@ -2,8 +2,9 @@
 
     python -m benchmarks.features [PATTERN]
 
-Each row runs in a fresh process with empty caches. Meta-steps include sampling, and put the loss on
-the final inner step only. Peak memory is the whole process's, compiler included.
+Each row runs in a fresh process, and compiles afresh. Meta-steps include sampling, and put the loss
+on the final inner step only. Peak memory is the whole process's, compiler included. A row takes
+turns with its peer, and with the row that is its baseline.
 """
 
 import os
@@ -17,36 +18,45 @@ from concurrent.futures import ProcessPoolExecutor
 import jax
 
 from benchmarks import floors, timing
-from benchmarks.cases import CASES
+from benchmarks.cases import BASELINES, CASES, Timed
 
 
-def measure(name, matrix_rate, copy_rate):
+def measure(name, compiled, matrix_rate, copy_rate):
+    # Rows differ, so this cache saves only the compiling of baselines.
+    jax.config.update("jax_compilation_cache_dir", compiled)
     with tempfile.TemporaryDirectory() as os.environ["CAMML_CACHE"]:
         case = CASES[name]()
         began = time.perf_counter()
         jax.block_until_ready(case.run())
-        row = {"case": name, "first s": case.compile_seconds + time.perf_counter() - began}
-        ms = 1e3 * timing.seconds(case.run, budget=1.5) / case.repeats
+        first = case.compile_seconds + time.perf_counter() - began
+        peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss // 1024
+
+        rivals = {"peer": Timed(case.peer())} if case.peer else {}
+        rivals |= {"baseline": CASES[BASELINES[name]]()} if name in BASELINES else {}
+        for rival in rivals.values():  # TorchScript specialises during its first calls
+            timing.seconds(rival.run, budget=0.3, warm=False)
+        timed = {"own": case} | rivals
+        seconds = timing.side_by_side({who: t.run for who, t in timed.items()}, 1.5, rounds=7)
+
+    ms = {who: 1e3 * seconds[who] / t.repeats for who, t in timed.items()}
     floor = 1e3 * max(case.operations / matrix_rate, case.traffic / copy_rate) / case.repeats
-    row |= {"ms": ms, "floor ms": floor, "over floor": ms / floor}
-    row |= {"peak MiB": resource.getrusage(resource.RUSAGE_SELF).ru_maxrss // 1024}
-    if case.peer:
-        peer = case.peer()
-        # TorchScript specialises during its first calls.
-        timing.seconds(peer, budget=0.3, warm=False)
-        row["peer ms"] = 1e3 * timing.seconds(peer, budget=1.5)
-        row["speed-up"] = row["peer ms"] / ms
+    row = {"case": name, "first s": first, "ms": ms["own"], "floor ms": floor, "peak MiB": peak}
+    row |= {"peer ms": ms["peer"], "speed-up": ms["peer"] / ms["own"]} if "peer" in ms else {}
+    row |= {"over baseline": ms["own"] / ms["baseline"]} if "baseline" in ms else {}
     return row | (case.notes or {})
 
 
 def main(pattern=""):
     rows = []
-    with ProcessPoolExecutor(1, max_tasks_per_child=1) as pool:
+    with (
+        ProcessPoolExecutor(1, max_tasks_per_child=1) as pool,
+        tempfile.TemporaryDirectory() as compiled,
+    ):
         # Not in this process, whose peak memory every row would inherit.
         rates = pool.submit(floors.rates).result()
         print(f"{rates[0] / 1e9:.0f} GFLOP/s, {rates[1] / 1e9:.1f} GB/s", flush=True)
         for name in filter(re.compile(pattern).search, CASES):
-            rows.append(pool.submit(measure, name, *rates).result())
+            rows.append(pool.submit(measure, name, compiled, *rates).result())
             print(rows[-1], file=sys.stderr, flush=True)
     timing.table(rows)
 

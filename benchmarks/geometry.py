@@ -24,24 +24,23 @@ JAX_LIBRARIES = ["ours", "hyperbolix"] if sys.version_info >= (3, 12) else ["our
 def milliseconds(name, rows, dim):
     """Returns each library's times for the three orders."""
     arrays = operations.inputs(name, rows // FACTORS, FACTORS, dim)
-    times, args = {}, jax.device_put(arrays)
+    runs, args = {}, jax.device_put(arrays)
     for library in JAX_LIBRARIES:
         if function := getattr(operations, library)(name):
-            orders = operations.jax_orders(function, args)
-            runs = [
+            runs[library] = [
                 functools.partial(runtime.compiled(f, *given)[0], *jax.device_put(given))
-                for f, given in orders
+                for f, given in operations.jax_orders(function, args)
             ]
-            times[library] = [1e3 * timing.seconds(run, budget=0.15, warm=False) for run in runs]
     if function := operations.geoopt(name):
         # TorchScript specialises during its first calls, which small inputs get through quickly.
         for run in 3 * operations.torch_orders(function, operations.inputs(name, 16, FACTORS, dim)):
             run()
-        runs = operations.torch_orders(function, arrays)
-        times["geoopt"] = [
-            1e3 * timing.seconds(run, lambda _: None, 0.15, warm=False) for run in runs
-        ]
-    return times
+        runs["geoopt"] = operations.torch_orders(function, arrays)
+    orders = [
+        timing.side_by_side(dict(zip(runs, order, strict=True)), budget=0.1)
+        for order in zip(*runs.values(), strict=True)
+    ]
+    return {library: [1e3 * order[library] for order in orders] for library in runs}
 
 
 def main():

@@ -1,5 +1,6 @@
 """Timing and tables for the benchmarks."""
 
+import itertools
 import statistics
 import time
 
@@ -24,6 +25,25 @@ def seconds(run, wait=jax.block_until_ready, budget=0.5, warm=True):
         return once
     calls = max(int(budget / 10 / once), 1)
     return statistics.median(timed(calls) for _ in range(min(max(int(budget / once), 3), 9)))
+
+
+def side_by_side(runs, budget, rounds=5):
+    """Returns the median time of each run in a dict. They take turns, so noise hits all alike."""
+    times = {name: [] for name in runs}
+    for done in range(rounds):
+        for name, run in runs.items():
+            times[name].append(_steady(run, budget / rounds))
+        if done >= 2 and sum(map(sum, times.values())) > 10:
+            break
+    return {name: statistics.median(own) for name, own in times.items()}
+
+
+def _steady(run, budget):
+    marks = [time.perf_counter()]
+    while marks[-1] - marks[0] < budget:
+        jax.block_until_ready(run())
+        marks.append(time.perf_counter())
+    return statistics.median_low(end - start for start, end in itertools.pairwise(marks))
 
 
 def table(rows):

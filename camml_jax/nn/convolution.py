@@ -6,12 +6,14 @@ chosen here, once. XLA's own kernel gradient is ten times slower on a CPU.
 """
 
 import functools
+import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import chex
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array, lax
 from jax.extend import core
 from jax.interpreters import ad, batching, mlir
@@ -24,7 +26,11 @@ def convolve(images: Array, kernel: Array) -> Array:
     """Convolves `[n, h, w, in]` with an odd square `[size, size, in, out]`, padding with zeros."""
     chex.assert_rank(images, 4)
     chex.assert_shape(kernel, (len(kernel), len(kernel), images.shape[-1], None))
-    return _convolve(images[None], kernel.astype(images.dtype)[None], size=len(kernel))[0]
+    kernel, size = kernel.astype(images.dtype), len(kernel)
+    if jax.default_backend() == "cpu" and math.prod(images.shape[:3]) <= kernel.shape[-1]:
+        # The patches are smaller than the kernel, which this form never has to rearrange.
+        return _patches(images, size, size) @ lax.collapse(kernel, 0, 3)
+    return _convolve(images[None], kernel[None], size=size)[0]
 
 
 def _convolution(images: Array, kernel: Array, size: int) -> Array:
@@ -37,34 +43,47 @@ def _kernel_gradient(images: Array, errors: Array, size: int) -> Array:
     return jax.linear_transpose(lambda k: _convolution(images, k, size), kernel)(errors)[0]
 
 
-def _in_blocks(images: Array) -> Array:
-    """Groups images so that one group's shifted copies stay in cache."""
-    count, height, width, _ = images.shape
-    fitting = max(_PIXELS_IN_CACHE // (height * width), 1)
-    block = max(n for n in range(1, fitting + 1) if count % n == 0)
-    return images.reshape(-1, block, *images.shape[1:])
+def _shift(images: Array, down: int, across: int) -> Array:
+    edges = [(0, 0, 0), (down, -down, 0), (across, -across, 0), (0, 0, 0)]
+    return lax.pad(images, jnp.zeros((), images.dtype), edges)
 
 
-def _shifts(images: Array, down: int, across: int) -> list[Array]:
-    """The view from each position of a window, in reading order."""
-    _, height, width, _ = images.shape
-    padded = jnp.pad(images, [(0, 0), (down // 2,) * 2, (across // 2,) * 2, (0, 0)])
-    return [padded[:, i : i + height, j : j + width] for i in range(down) for j in range(across)]
+def _patches(images: Array, height: int, width: int, sign: int = 1) -> Array:
+    """Puts each pixel's window along the channels, in reading order or, by `sign`, its reverse."""
+    views = [
+        _shift(images, sign * (height // 2 - i), sign * (width // 2 - j))
+        for i, j in np.ndindex(height, width)
+    ]
+    return jnp.concatenate(views, -1)
+
+
+def _in_blocks(images: Array, step: Callable, total: Array) -> Array:
+    """Folds `step(total, start, count)` over groups of images whose patches stay in cache.
+
+    A slice from the last `start` may be moved back to fit, and so repeat some images.
+    """
+    fitting = max(_PIXELS_IN_CACHE // math.prod(images.shape[1:3]), 1)
+    if len(images) <= fitting:
+        return step(total, 0, len(images))
+    count = min(range(fitting, fitting // 2, -1), key=lambda n: -len(images) % n)
+    blocks = -(-len(images) // count)
+    return lax.fori_loop(0, blocks, lambda i, total: step(total, i * count, count), total)
 
 
 def _convolution_by_product(images: Array, kernel: Array, size: int) -> Array:
     """Shifting the images across and the products down makes 2·size copies instead of size²."""
     if min(kernel.shape[2:]) < _FEW_CHANNELS:
         return _convolution(images, kernel, size)
-    matrix = kernel.reshape(size, -1, kernel.shape[-1]).swapaxes(0, 1)
+    matrix = lax.collapse(kernel.reshape(size, -1, kernel.shape[-1]).swapaxes(0, 1), 1)
 
-    def convolve_block(block: Array) -> Array:
-        rows = lax.collapse(jnp.concatenate(_shifts(block, 1, size), -1), 0, 3)
-        products = (rows @ lax.collapse(matrix, 1)).reshape(*block.shape[:3], -1)
-        parts = (jnp.split(p, size, -1)[i] for i, p in enumerate(_shifts(products, size, 1)))
-        return functools.reduce(jnp.add, parts)
+    def fill(result: Array, start: Array, count: int) -> Array:
+        block = lax.dynamic_slice_in_dim(images, start, count)
+        products = lax.collapse(_patches(block, 1, size), 0, 3) @ matrix
+        parts = jnp.split(products.reshape(*block.shape[:3], -1), size, -1)
+        shifted = (_shift(part, size // 2 - i, 0) for i, part in enumerate(parts))
+        return lax.dynamic_update_slice_in_dim(result, functools.reduce(jnp.add, shifted), start, 0)
 
-    return lax.collapse(lax.map(convolve_block, _in_blocks(images)), 0, 2)
+    return _in_blocks(images, fill, jnp.zeros((*images.shape[:3], kernel.shape[-1]), images.dtype))
 
 
 def _kernel_gradient_by_product(images: Array, errors: Array, size: int) -> Array:
@@ -73,14 +92,16 @@ def _kernel_gradient_by_product(images: Array, errors: Array, size: int) -> Arra
     error_rows = size if channels >= _FEW_CHANNELS else 1
     image_rows = size // error_rows
 
-    def add_block(total: Array, pair: tuple) -> tuple[Array, None]:
-        x = jnp.concatenate(_shifts(pair[0], image_rows, size), -1)
-        e = jnp.concatenate(_shifts(pair[1], error_rows, 1)[::-1], -1)
-        return total + jnp.einsum("nhwi,nhwo->io", x, e), None
+    def add(total: Array, start: Array, count: int) -> Array:
+        x, e = (lax.dynamic_slice_in_dim(a, start, count) for a in (images, errors))
+        if len(images) % count:
+            repeated = jnp.arange(count) < start + count - len(images)
+            x = jnp.where(repeated[:, None, None, None], 0, x)
+        x, e = _patches(x, image_rows, size), _patches(e, error_rows, 1, sign=-1)
+        return total + lax.collapse(x, 0, 3).T @ lax.collapse(e, 0, 3)
 
     shape = image_rows * size * channels, error_rows * errors.shape[-1]
-    zeros = jnp.zeros(shape, jnp.promote_types(images.dtype, "float32"))
-    total, _ = lax.scan(add_block, zeros, (_in_blocks(images), _in_blocks(errors)))
+    total = _in_blocks(images, add, jnp.zeros(shape, jnp.promote_types(images.dtype, "float32")))
     by_row = total.reshape(len(total), error_rows, -1).swapaxes(0, 1)
     return by_row.reshape(size, size, channels, -1).astype(images.dtype)
 

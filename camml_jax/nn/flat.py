@@ -70,7 +70,7 @@ class ConvNorm(nn.Module):
         bias = self.param("bias", nn.initializers.zeros, (self.features,))
         # With the scale's sign moved into the kernel, normalising preserves order. So it can
         # follow pooling, on a quarter of the data.
-        sign = jnp.where(scale < 0, -1, 1)
+        sign = jnp.where(scale < 0, -1, 1) if self.pool else 1
         features = convolve(images.astype(self.dtype or images.dtype), kernel * sign)
         mean, variance = moments(features, weights)
         gain = scale * sign * jax.lax.rsqrt(variance + 1e-5)

@@ -20,6 +20,7 @@ class Step(NamedTuple):
     name: str
     run: Rule
     operands: tuple[Operand, ...]
+    params: Mapping | None = None  # those bound in `run`, which tell equal steps from others
 
     @property
     def sources(self) -> list[int]:
@@ -48,15 +49,18 @@ def _jaxpr(program: Program) -> Any:
     return jax.make_jaxpr(program.function)(*rows)
 
 
-class _Recorder:
+class Recorder:
+    """Writes a tape for a program's inputs, and merges repeated steps."""
+
     def __init__(self, program: Program) -> None:
+        self.program = program
         self.steps: dict[int, Step] = {}
         self.vectors = {position for position, shape in enumerate(program.inputs) if shape}
         self._first = len(program.inputs)
         self._positions: dict[str, int] = {}
 
-    def emit(self, step: Step, vector: bool, params: Mapping | None = None) -> int:
-        key = repr((step.name, step.operands, params))
+    def emit(self, step: Step, vector: bool) -> int:
+        key = repr((step.name, step.operands, step.params or None))
         if key not in self._positions:
             position = self._positions[key] = self._first + len(self.steps)
             self.steps[position] = step
@@ -68,6 +72,9 @@ class _Recorder:
         if not isinstance(operand, int) or operand in self.vectors:
             return operand
         return self.emit(Step("spread", lambda x: x[..., None], (operand,)), vector=True)
+
+    def sum(self, vector: Operand) -> int:
+        return self.emit(Step("reduce_sum", lambda x: x.sum(-1), (vector,)), vector=False)
 
     def inline(self, closed: Any, args: Sequence[Operand]) -> list[Operand]:
         jaxpr = closed.jaxpr
@@ -104,10 +111,10 @@ class _Recorder:
                 )
                 return np.asarray(run(*filled)).flat[0]
         if name == "reduce_sum":
-            run = functools.partial(jnp.sum, axis=-1)
-        elif result.shape:
+            return self.sum(operands[0])
+        if result.shape:
             operands = [self.spread(operand) for operand in operands]
-        return self.emit(Step(name, run, tuple(operands)), bool(result.shape), eqn.params)
+        return self.emit(Step(name, run, tuple(operands), eqn.params), bool(result.shape))
 
     def position(self, operand: Operand, vector: bool) -> int:
         """Puts a constant result on the tape, so that back ends see only arrays."""
@@ -118,6 +125,13 @@ class _Recorder:
             Step("fill", lambda x, c: jnp.where(x > 0, c, c), (source, operand)), vector
         )
 
+    def finish(self, results: Sequence[Operand]) -> Tape:
+        """Returns the steps that the program's results need."""
+        rows = zip(results, self.program.outputs, strict=True)
+        whole = Tape(self.steps, self.vectors, [self.position(r, bool(row)) for r, row in rows])
+        live = ancestors(whole, whole.outputs, within=whole.steps)
+        return whole._replace(steps={p: step for p, step in whole.steps.items() if p in live})
+
 
 @functools.lru_cache(maxsize=256)
 def record(program: Program) -> Tape:
@@ -126,12 +140,8 @@ def record(program: Program) -> Tape:
     A derivative recomputes its primal many times over, so this shrinks it severalfold before any
     compiler sees it.
     """
-    recorder = _Recorder(program)
-    results = recorder.inline(_jaxpr(program), range(len(program.inputs)))
-    outputs = [recorder.position(r, bool(s)) for r, s in zip(results, program.outputs, strict=True)]
-    whole = Tape(recorder.steps, recorder.vectors, outputs)
-    live = ancestors(whole, outputs, within=whole.steps)
-    return whole._replace(steps={p: step for p, step in whole.steps.items() if p in live})
+    recorder = Recorder(program)
+    return recorder.finish(recorder.inline(_jaxpr(program), range(len(program.inputs))))
 
 
 def ancestors(tape: Tape, wanted: Sequence[int], within: Container[int]) -> set[int]:
