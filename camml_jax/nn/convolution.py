@@ -98,7 +98,9 @@ def _kernel_gradient_by_product(images: Array, errors: Array, size: int) -> Arra
             repeated = jnp.arange(count) < start + count - len(images)
             x = jnp.where(repeated[:, None, None, None], 0, x)
         x, e = _patches(x, image_rows, size), _patches(e, error_rows, 1, sign=-1)
-        return total + lax.collapse(x, 0, 3).T @ lax.collapse(e, 0, 3)
+        if channels < _FEW_CHANNELS:  # XLA reads this form in place, with a slower routine
+            return total + lax.collapse(x, 0, 3).T @ lax.collapse(e, 0, 3)
+        return total + jnp.einsum("nhwi,nhwo->io", x, e)
 
     shape = image_rows * size * channels, error_rows * errors.shape[-1]
     total = _in_blocks(images, add, jnp.zeros(shape, jnp.promote_types(images.dtype, "float32")))

@@ -1,11 +1,15 @@
 """Runs a call on a CPU: lines its rows up with the vector lanes, and takes them in chunks."""
 
+import functools
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from typing import Any
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
+from jax.experimental.xla_metadata import set_xla_metadata
 
 from camml_kernels import folding, like_terms, stages
 from camml_kernels.call import Call, sum_to
@@ -21,11 +25,27 @@ _FEW_ROWS = 1024
 
 
 def run(call: Call, *args: Array) -> list[Array]:
+    if call.rows < _FEW_ROWS:
+        return _run(call, args)
+    return apart(functools.partial(_in_lanes, call), *args)
+
+
+def apart(function: Callable, *args: Array) -> Any:
+    """Calls a function whose loops XLA must not fuse with the caller's.
+
+    Fusion would repeat a shared operand's arithmetic for every row, and a result's for every
+    consumer. An optimisation barrier is no help: the CPU compiler drops those before it fuses.
+    """
+    with set_xla_metadata(inlineable="false"):
+        return jax.jit(function)(*args)
+
+
+def _in_lanes(call: Call, *args: Array) -> list[Array]:
     """Loops vectorise along their last axis, so the factors are repeated there to fill lanes."""
     shapes = [arg.shape for arg in args] + call.shapes
     plan = folding.plan(call.batch, shapes, block=1)
     whole = all(plan.shares(s) or s[: len(call.batch)] == call.batch for s in shapes)
-    if call.rows < _FEW_ROWS or not whole or _stored(call) < call.program.width / 4:
+    if not whole or _stored(call) < call.program.width / 4:
         return _run(call, args)
     periods = (plan.factors * n for n in range(1, LANES + 1) if plan.periods % n == 0)
     plan = plan._replace(period=min(periods, key=lambda n: sum(divmod(n, LANES)) / n))

@@ -62,14 +62,7 @@ def run(program: Program, args: Sequence[Array]) -> list[Array]:
         later = [p for p in due if last_use[p] > now and scalars[p].dtype == program.dtype]
         scalars |= _by_shape(_compute_together, {p: scalars[p] for p in later})
 
-    def result(position: int) -> Array:
-        if position not in code.vectors:
-            return scalars[position]
-        (vector,) = vectors([position])
-        # XLA would repeat a combination inside each of its consumers.
-        return lax.optimization_barrier(vector) if mixes([position]) else vector
-
-    return [result(position) for position in code.outputs]
+    return [vectors([p])[0] if p in code.vectors else scalars[p] for p in code.outputs]
 
 
 def _by_shape(function: Callable, arrays: dict[int, Array]) -> dict[int, Array]:
