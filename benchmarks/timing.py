@@ -32,9 +32,9 @@ def side_by_side(runs, budget, rounds=5):
     times = {name: [] for name in runs}
     for done in range(rounds):
         for name, run in runs.items():
-            times[name].append(_steady(run, budget / rounds))
-        if done >= 2 and sum(map(sum, times.values())) > 10:
-            break
+            # A call that overruns the whole budget is costly to repeat, and averages noise itself.
+            if done < 3 or min(times[name]) < budget:
+                times[name].append(_steady(run, budget / rounds))
     return {name: statistics.median(own) for name, own in times.items()}
 
 

@@ -5,7 +5,6 @@ rollouts. Both flatter it.
 """
 
 import torch
-from geoopt.manifolds.stereographic import math as stereo
 
 from benchmarks import torch_steps
 
@@ -15,9 +14,7 @@ def _policy(p, x):
     for i in range(sum(name.isdigit() for name in p)):
         x = torch.baddbmm(p[f"{i}.bias"], x, p[f"{i}"]).relu()
         if f"{i}.k" in p:
-            u, v, k = (p[f"{i}.{name}"][:, None] for name in "uvk")
-            point = stereo.expmap(v, x.unflatten(-1, v.shape[-2:]) / 16, k=k)
-            x = stereo.logmap(u, point, k=k).flatten(-2) * 16
+            x = 16 * torch_steps.rebase(x, *(p[f"{i}.{name}"][:, None] for name in "uvk"), 1 / 16)
     return x @ p["head"], p["log_std"]
 
 

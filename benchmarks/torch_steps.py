@@ -29,10 +29,9 @@ def _residual_block(p, i, x):
     return F.leaky_relu(F.max_pool2d(_conv(p, f"{i}.2", y) + _conv(p, f"{i}.3", x), 2), 0.1)
 
 
-def rebase(p, i, x):
-    rows, k = x.movedim(1, -1), p[f"{i}.k"]
-    point = stereo.expmap(p[f"{i}.v"], rows.unflatten(-1, (len(k), -1)) / 4, k=k)
-    return stereo.logmap(p[f"{i}.u"], point, k=k).flatten(-2).movedim(-1, 1)
+def rebase(x, u, v, k, unit):
+    point = stereo.expmap(v, x.unflatten(-1, v.shape[-2:]) * unit, k=k)
+    return stereo.logmap(u, point, k=k).flatten(-2)
 
 
 def geometry(i, factors, width):
@@ -85,7 +84,10 @@ def meta_step(settings, shape, device="cpu"):
 
     def loss(p, x, y):
         for i in range(len(widths)):
-            x = rebase(p, i, layer(p, i, x)) if curved else layer(p, i, x)
+            x = layer(p, i, x)
+            if curved:
+                space = (p[f"{i}.{name}"] for name in "uvk")
+                x = rebase(x.movedim(1, -1), *space, 1 / 4).movedim(-1, 1)
         x = x.mean((2, 3)) if network == "resnet12" else x.flatten(1)
         return (F.mse_loss if network == "mlp" else F.cross_entropy)(F.linear(x, p["head"]), y)
 

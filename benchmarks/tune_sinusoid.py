@@ -15,15 +15,16 @@ import numpy as np
 from jax import lax
 
 from benchmarks import timing
-from camml_experiments import cli, presets, regression
-from camml_experiments.experiment import held_out_keys, task_keys
+from camml_experiments import presets, regression
+from camml_experiments.evaluation import held_out_keys, task_keys
+from camml_experiments.request import from_flags
 from camml_jax.runs.settings import SinusoidSettings
 
 STRETCH = 1000
 
 
 def main(flags, grid):
-    request = cli.request(SinusoidSettings, presets.SINUSOID, flags, __doc__)
+    request = from_flags(SinusoidSettings, presets.SINUSOID, flags, __doc__)
     settings, experiment = request.settings, regression.sinusoids(request)
     axes = {name: values.split(",") for name, values in (axis.split("=") for axis in grid)}
     points = dict(

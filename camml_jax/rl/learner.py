@@ -16,8 +16,9 @@ from camml_jax.meta import InnerLoop, MetaParams, State, batches, replay
 from camml_jax.meta.inner_loop import Objective, Source, prepend
 from camml_jax.meta.trees import PyTree
 from camml_jax.rl import estimators, trpo
+from camml_jax.rl.advantages import standardised, with_advantages
 from camml_jax.rl.policy import Gaussian
-from camml_jax.rl.rollouts import Rollouts, simulate, standardised, with_advantages
+from camml_jax.rl.rollouts import Rollouts, simulate
 
 if TYPE_CHECKING:
     from camml_jax.rl.families import Family

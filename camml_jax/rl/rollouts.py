@@ -1,4 +1,4 @@
-"""Runs a policy in a task, and estimates advantages. Arrays are `[time, episodes, ...]`."""
+"""Runs a policy in a task. Arrays are `[time, episodes, ...]`."""
 
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, NamedTuple
@@ -13,7 +13,6 @@ if TYPE_CHECKING:
     from camml_jax.rl.families import Family
 
 _LARGEST = 1e4  # an observation or reward beyond this means that the simulation blew up
-_RIDGE = 1e-5
 
 
 class Rollouts(NamedTuple):
@@ -84,37 +83,3 @@ def simulate(
     return Rollouts(
         observations, actions, behaviour, rewards, weights, 0 * weights, measures
     ), physics
-
-
-def discounted(values: Array, discount: float) -> Array:
-    def add(later: Array, now: Array) -> tuple[Array, Array]:
-        return (now + discount * later,) * 2
-
-    return lax.scan(add, jnp.zeros_like(values[0]), values, reverse=True)[1]
-
-
-def linear_baseline(rollouts: Rollouts, returns: Array) -> Array:
-    """Ridge regression of returns on the observation, its square and a cubic in time."""
-    observed = jnp.clip(rollouts.observations, -10, 10)
-    time = jnp.broadcast_to(jnp.linspace(0, 1, len(returns))[:, None], returns.shape)
-    features = jnp.concatenate([observed, observed**2, time[..., None] ** jnp.arange(4)], axis=-1)
-    rows = lax.collapse(features * rollouts.weights[..., None], 0, 2)
-    with jax.default_matmul_precision("highest"):
-        gram = rows.T @ rows
-        # Relative to the diagonal, so that it is not lost to rounding in float32.
-        ridge = jnp.diag(_RIDGE * (jnp.diag(gram) + 1))
-        fitted = rows @ jnp.linalg.solve(gram + ridge, rows.T @ returns.ravel())
-    return fitted.reshape(returns.shape)
-
-
-def with_advantages(rollouts: Rollouts, discount: float, gae_lambda: float) -> Rollouts:
-    """Generalised advantage estimation over the linear baseline, standardised within the task."""
-    values = linear_baseline(rollouts, discounted(rollouts.rewards, discount))
-    following = jnp.concatenate([values[1:], jnp.zeros_like(values[:1])])
-    advantages = discounted(rollouts.rewards + discount * following - values, discount * gae_lambda)
-    return rollouts._replace(advantages=standardised(rollouts, advantages))
-
-
-def standardised(rollouts: Rollouts, values: Array) -> Array:
-    centred = (values - rollouts.mean(values)) * rollouts.weights
-    return centred * lax.rsqrt(rollouts.mean(centred**2) + 1e-8)

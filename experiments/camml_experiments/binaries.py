@@ -6,6 +6,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from camml_experiments import cli, presets
+from camml_experiments.request import Request, from_flags
 from camml_jax.runs.settings import KINDS
 
 # Kind of run: its presets, what builds its experiment, and what it does.
@@ -18,7 +19,7 @@ _BINARIES = {
 }
 
 
-def builder(kind: str) -> Callable[[cli.Request], Any]:
+def builder(kind: str) -> Callable[[Request], Any]:
     return pkgutil.resolve_name(f"camml_experiments.{_BINARIES[kind][1]}")
 
 
@@ -28,7 +29,7 @@ def main(kind: str, *arguments: str) -> dict[str, Any]:
     usage = (
         f"camml-{kind}: meta-trains, validates and tests on {job}.\nRerun a command to resume it."
     )
-    request = cli.request(KINDS[kind], known, [kind, *arguments], usage)
+    request = from_flags(KINDS[kind], known, [kind, *arguments], usage)
 
     # After each of GAP's decompositions, OpenBLAS's idle threads spin on the cores that XLA needs.
     os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")

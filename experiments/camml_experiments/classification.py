@@ -9,13 +9,13 @@ import jax.numpy as jnp
 import numpy as np
 
 from camml_experiments import driver
-from camml_experiments.cli import Request
 from camml_experiments.experiment import Experiment
+from camml_experiments.request import Request
 from camml_jax import meta
 from camml_jax.data import images
 from camml_jax.data.cache import ImageSet
 from camml_jax.meta import trees
-from camml_jax.runs import checkpoints, classification
+from camml_jax.runs import checkpoints, classification, pretraining
 from camml_jax.tasks import ClassSampler, ImageBatches, ImageEpisodes
 
 _PRETRAINING_BATCH = 128
@@ -39,7 +39,7 @@ def _episodes(settings: Any, split: str, found: ImageSet) -> ImageEpisodes:
 
 def _pretrained(request: Request, splits: Mapping[str, ImageSet], state: meta.State) -> meta.State:
     """Pre-trains a flat backbone, or reuses one, and starts `state` from it."""
-    settings, train = classification.pretraining_settings(request.settings), splits["train"]
+    settings, train = pretraining.own_settings(request.settings), splits["train"]
     folder = Path(request.settings.pretrain_dir or request.workdir / "pretraining")
     members = np.flatnonzero(train.labels >= 0)
     batches = ImageBatches.of(
@@ -51,7 +51,7 @@ def _pretrained(request: Request, splits: Mapping[str, ImageSet], state: meta.St
         settings.crop,
     )
     held_out = _episodes(settings, "val", splits["val"])
-    build = functools.partial(classification.pretraining, classes=len(train.names))
+    build = functools.partial(pretraining.build, classes=len(train.names))
     experiment = Experiment(
         {"train": batches, "val": held_out, "test": held_out}, train.images.shape[1:], build
     )

@@ -11,8 +11,9 @@ import numpy as np
 from jax import Array, lax
 
 import camml_jax
-from camml_experiments import binaries, cli, plots, runtime
-from camml_experiments.experiment import held_out_keys
+from camml_experiments import binaries, plots, runtime
+from camml_experiments.evaluation import held_out_keys
+from camml_experiments.request import Request
 from camml_jax import meta, nn
 from camml_jax.meta import trees
 from camml_jax.runs import methods, trained
@@ -77,9 +78,9 @@ def draw(workdir: Path, results: Mapping[str, Any], count: int, path: Path) -> b
     runtime.start()
     run = camml_jax.load(workdir)
     run = dataclasses.replace(run, settings=settings, recipe=trained.build(settings, run.shape))
-    episodes = binaries.builder(settings.kind)(
-        cli.Request(settings, workdir, eval_only=True)
-    ).episodes["test"]
+    episodes = binaries.builder(settings.kind)(Request(settings, workdir, eval_only=True)).episodes[
+        "test"
+    ]
     measure = jax.jit(lambda task: _measure(run, jax.tree.map(lambda x: x[0], task)))
     each = [measure(episodes.sample(held_out_keys("test", i, i + 1))) for i in range(count)]
     with plots.panels(path, 3, 3) as grid:

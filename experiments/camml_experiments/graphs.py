@@ -2,8 +2,8 @@
 
 import numpy as np
 
-from camml_experiments.cli import Request
 from camml_experiments.experiment import Experiment
+from camml_experiments.request import Request
 from camml_jax.data import graphs
 from camml_jax.data.benchmarks import split_classes
 from camml_jax.runs.graphs import build

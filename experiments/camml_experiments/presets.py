@@ -21,7 +21,7 @@ TUNED: dict[str, Presets] = {
         "maml": {"outer_rate": 5e-3},
     },
     "rl": {
-        "maml": {"inner_rate": 0.1},
+        "maml": {"inner_rate": 0.1},  # a method's entry overrides an environment's
         # Its rollouts cost almost nothing, so each update takes fresh ones.
         "navigation": {
             "steps": 500, "epochs": 1, "meta_batch": 5, "rollouts": 20, "discount": 0.9,

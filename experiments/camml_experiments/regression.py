@@ -5,8 +5,9 @@ from typing import Any
 import jax
 
 from camml_experiments import plots
-from camml_experiments.cli import Request
-from camml_experiments.experiment import Experiment, held_out_keys
+from camml_experiments.evaluation import held_out_keys
+from camml_experiments.experiment import Experiment
+from camml_experiments.request import Request
 from camml_jax import meta
 from camml_jax.data import images
 from camml_jax.runs import regression

@@ -9,8 +9,9 @@ from flax import struct
 from jax import Array
 
 from camml_experiments import plots
-from camml_experiments.cli import Request
-from camml_experiments.experiment import Experiment, held_out_keys
+from camml_experiments.evaluation import held_out_keys
+from camml_experiments.experiment import Experiment
+from camml_experiments.request import Request
 from camml_jax import meta, rl
 from camml_jax.rl import families
 from camml_jax.runs import policies

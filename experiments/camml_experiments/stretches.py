@@ -12,7 +12,7 @@ import numpy as np
 from jax import Array, lax
 
 from camml_experiments import runtime
-from camml_experiments.experiment import task_keys
+from camml_experiments.evaluation import task_keys
 from camml_jax import meta
 from camml_jax.tasks import Episodes
 

@@ -12,8 +12,9 @@ import tqdm
 from jax import Array
 
 from camml_experiments import runtime, workdir
-from camml_experiments.cli import Request
-from camml_experiments.experiment import Experiment, evaluator
+from camml_experiments.evaluation import evaluator
+from camml_experiments.experiment import Experiment
+from camml_experiments.request import Request
 from camml_experiments.stretches import Stretches
 from camml_jax import meta
 from camml_jax.runs import checkpoints

@@ -10,7 +10,7 @@ from typing import Any
 
 import filelock
 
-from camml_experiments.cli import FREE
+from camml_experiments.request import FREE
 from camml_jax.runs.settings import Settings
 
 _log = logging.getLogger(__name__)

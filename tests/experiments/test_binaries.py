@@ -13,6 +13,7 @@ import pytest
 
 import camml_jax
 from camml_experiments import binaries, cli, predict, presets, published, report
+from camml_experiments.request import from_flags
 from camml_jax.runs import trained
 from camml_jax.runs.settings import KINDS
 from camml_jax.tasks import ClassSampler, Examples, ImageEpisodes
@@ -67,7 +68,7 @@ def test_help_lists_flags_and_presets_without_jax():
 def test_a_flag_overrides_its_preset():
     for kind, (known, *_) in binaries._BINARIES.items():
         for name, preset in known.items():
-            settings = cli.request(
+            settings = from_flags(
                 KINDS[kind], known, [kind, f"--preset={name}", "--steps=7"], ""
             ).settings
             assert vars(settings).items() >= (preset | {"steps": 7}).items()
@@ -75,7 +76,7 @@ def test_a_flag_overrides_its_preset():
 
 def test_tuned_defaults_follow_the_environment_and_yield_to_flags():
     def chosen(*flags):
-        return cli.request(KINDS["rl"], presets.RL, ["rl", *flags], "").settings
+        return from_flags(KINDS["rl"], presets.RL, ["rl", *flags], "").settings
 
     assert chosen().epochs == 1 < chosen("--env=ant_direction").epochs
     assert chosen("--epochs=3").epochs == 3
@@ -86,7 +87,7 @@ def test_a_run_stored_before_a_flag_existed_keeps_its_behaviour(tmp_path):
     del old["point_spread"], old["extra_step_decay"]
     (tmp_path / "settings.json").write_text(json.dumps({"kind": "rl", "settings": old}))
     flags = ["rl", "--eval_only", f"--workdir={tmp_path}"]
-    settings = cli.request(KINDS["rl"], presets.RL, flags, "").settings
+    settings = from_flags(KINDS["rl"], presets.RL, flags, "").settings
     assert (settings.point_spread, settings.extra_step_decay) == (0.2, 1)
 
 

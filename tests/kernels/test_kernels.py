@@ -163,6 +163,33 @@ def test_any_broadcast_pattern():
     assert_close(*results)
 
 
+@pytest.mark.parametrize(
+    ("rows", "factors", "dim", "dtype"),
+    [(520, 3, 5, "float32"), (257, 5, 4, "float32"), (520, 2, 4, "bfloat16")],
+    ids=["repeats fill the lanes", "prime rows", "partial sums"],
+)
+def test_the_cpu_arrangement_of_many_rows(rows, factors, dim, dtype, monkeypatch):
+    monkeypatch.setattr(cpu.chunks, "_CHUNK_ROWS", 200)
+    args = arguments("rebase", rows, factors, dim, dtype, tasks=(2,))
+    exact = (a.astype("float32") for a in args)
+    assert_close(
+        derivatives(jax.vmap(geometry.rebase), 1)(*args),
+        derivatives(jax.vmap(reference("rebase")), 1)(*exact),
+        2e-5 if dtype == "float32" else 3e-2,
+    )
+
+
+def test_collecting_terms_keeps_small_differences_exact():
+    def formula(x, y, c):
+        apart, back = c * (x - y), c * x - c * y
+        return jnp.sum(apart * x), jnp.sum(back * back)
+
+    x = jnp.array([1000.0, -999.0])
+    program = camml_kernels.trace(formula, ((2,), (2,), ()), np.dtype("float32"))
+    results = camml_kernels.map_rows(program, x, x - 2.0**-10, jnp.array(4.0))
+    np.testing.assert_array_equal(results, [2.0**-8, 2.0**-15])
+
+
 def test_the_backward_pass_stores_only_the_inputs():
     args = arguments("rebase", 50, 4, 8)
     stored = jax.tree.leaves(jax.vjp(geometry.rebase, *args)[1])
@@ -185,8 +212,8 @@ def summing_call():
 
 def test_the_other_back_ends(monkeypatch):
     call, args, expected = summing_call()
-    monkeypatch.setattr(cpu, "_CHUNK_ROWS", 16)
-    monkeypatch.setattr(cpu, "_has_temporaries", lambda call: True)
+    monkeypatch.setattr(cpu.chunks, "_CHUNK_ROWS", 16)
+    monkeypatch.setattr(cpu.chunks, "_has_temporaries", lambda call: True)
     assert "scan" in str(jax.make_jaxpr(functools.partial(cpu.run, call))(*args))
     for run in xla.run, cpu.run, functools.partial(tpu.run, interpret=True):
         assert_close(jax.jit(functools.partial(run, call))(*args), expected)

@@ -23,9 +23,14 @@ def stock_convolution(images, kernel):
     )
 
 
-@pytest.mark.parametrize(("size", "channels"), [(3, 2), (3, 8), (1, 8)])
-def test_convolution_matches_lax_to_second_order(size, channels, float64):
-    args = normal(2, 3, 5, 4, channels), normal(2, size, size, channels, 8) / 9
+@pytest.mark.parametrize(
+    ("size", "images"),
+    [(3, (3, 5, 4, 2)), (1, (3, 5, 4, 8)), (3, (7, 5, 4, 8)), (5, (6, 5, 4, 8)), (3, (2, 1, 3, 8))],
+    ids=["few channels", "1x1", "overlapping blocks", "whole blocks", "few pixels"],
+)
+def test_convolution_matches_lax_to_second_order(size, images, float64, monkeypatch):
+    monkeypatch.setattr("camml_jax.nn.convolution._PIXELS_IN_CACHE", 60)
+    args = normal(2, *images), normal(2, size, size, images[-1], 8) / size**2
 
     def derivatives(conv):
         first = jax.grad(lambda a: jnp.sin(jax.vmap(conv)(*a)).sum())

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 from camml_jax import meta, rl
-from camml_jax.rl import families, rollouts
+from camml_jax.rl import advantages, families
 from camml_jax.runs import policies
 from camml_jax.runs.settings import PolicySettings
 
@@ -34,10 +34,9 @@ def test_dice_gives_the_exact_meta_gradient(float64):
     def source(theta, key, step):
         # Every trajectory once, weighted by its probability, is an infinite sample.
         weights = jnp.broadcast_to(jnp.exp(log_probs(theta).sum(0)), (2, 4))
-        advantages = (
-            rollouts.discounted(jnp.asarray(rewards), 1.0) - 0.3 * states
-        )  # any baseline will do
-        return rl.Rollouts(None, None, None, rewards, weights, 2 * advantages, {})
+        # Any baseline will do.
+        credit = advantages.discounted(jnp.asarray(rewards), 1.0) - 0.3 * states
+        return rl.Rollouts(None, None, None, rewards, weights, 2 * credit, {})
 
     def meta_gradient(estimator):
         loop = meta.InnerLoop(lambda p, data: (estimator(log_probs(p), data), {}), meta.sgd(0.7))
@@ -61,16 +60,16 @@ def test_rewards_after_termination_are_masked():
 
 
 def test_advantages_by_hand():
-    np.testing.assert_allclose(rollouts.discounted(jnp.array([1.0, 2, 4]), 0.5), [3, 4, 4])
+    np.testing.assert_allclose(advantages.discounted(jnp.array([1.0, 2, 4]), 0.5), [3, 4, 4])
     run, _ = rl.simulate(families.navigation(), wander, jnp.full(2, 9.0), KEY, 8, 20)
     target = 2 * run.observations[..., 0] - run.observations[..., 1] ** 2 + jnp.arange(20)[:, None]
-    np.testing.assert_allclose(rollouts.linear_baseline(run, target), target, atol=0.05)
-    returns = rollouts.discounted(run.rewards, 0.9)
+    np.testing.assert_allclose(advantages.linear_baseline(run, target), target, atol=0.05)
+    returns = advantages.discounted(run.rewards, 0.9)
     expected = jax.nn.standardize(
-        returns - rollouts.linear_baseline(run, returns), axis=(0, 1), epsilon=1e-8
+        returns - advantages.linear_baseline(run, returns), axis=(0, 1), epsilon=1e-8
     )
     np.testing.assert_allclose(
-        rollouts.with_advantages(run, 0.9, 1.0).advantages, expected, atol=2e-3
+        advantages.with_advantages(run, 0.9, 1.0).advantages, expected, atol=2e-3
     )
 
 

@@ -20,7 +20,7 @@ _SIGNS = {"add": (1, 1), "add_any": (1, 1), "sub": (1, -1), "neg": (-1,)}
 
 
 class _Collector:
-    """Methods take positions on the old tape and return the new one's, unless they say not."""
+    """Rewrites a tape. A `position` is on the old one, and an `Operand` result on the new."""
 
     def __init__(self, program: Program) -> None:
         self.old, self.new = tape.record(program), tape.Recorder(program)

@@ -12,17 +12,25 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from camml_kernels import like_terms, tape
+from camml_kernels import tape
+from camml_kernels.call import Call
+from camml_kernels.cpu import like_terms
 from camml_kernels.program import Program
 
 LANES = 8  # of a vector register
+CACHED_ELEMENTS = 2**19
 _WIDE = 128  # elements in a row
-_CACHED_ELEMENTS = 2**19
+_STORED = {"reduce_sum", "div", "sqrt", "rsqrt", "exp", "log"}  # XLA never recomputes these
 
 
-def run(program: Program, args: Sequence[Array]) -> list[Array]:
+def temporaries(program: Program) -> int:
+    """Counts the scalars that are stored for a row, which also measures its scalar work."""
+    return sum(step.name in _STORED for step in like_terms.collected(program).steps.values())
+
+
+def run(call: Call, args: Sequence[Array]) -> list[Array]:
     """Alternates passes over the vectors (even stages) with passes over the scalars (odd)."""
-    code = like_terms.collected(program)
+    program, code = call.program, like_terms.collected(call.program)
     sums = {position for position, step in code.steps.items() if step.name == "reduce_sum"}
     stage = dict.fromkeys(range(len(args)), 0)
     last_use = dict.fromkeys(code.outputs, np.inf)
@@ -33,19 +41,16 @@ def run(program: Program, args: Sequence[Array]) -> list[Array]:
         for source in step.sources:
             last_use[source] = max(last_use.get(source, 0), stage[position])
 
-    large = max(arg.size for arg in args) > _CACHED_ELEMENTS
+    large = max(arg.size for arg in args) > CACHED_ELEMENTS
     scalars = {i: arg.astype(program.dtype) for i, arg in enumerate(args) if i not in code.vectors}
     inputs = {i: arg for i, arg in enumerate(args) if i in code.vectors}
-
-    def mixes(wanted: Sequence[int]) -> bool:
-        needed = tape.ancestors(code, wanted, within=code.vectors) & code.vectors - {*inputs}
-        return any(code.steps[position].name == "add" for position in needed)
 
     def vectors(wanted: Sequence[int]) -> list[Array]:
         """Computes vectors afresh from the inputs, which is cheaper than storing them."""
         needed = tape.ancestors(code, wanted, within=code.vectors)
         # The barrier stops XLA from noticing that another pass computes the same vectors.
-        fresh = lax.optimization_barrier(inputs) if large and mixes(wanted) else inputs
+        mixes = any(code.steps[p].name == "add" for p in needed & code.vectors - {*inputs})
+        fresh = lax.optimization_barrier(inputs) if large and mixes else inputs
         values = scalars | {i: arg.astype(program.dtype) for i, arg in fresh.items()}
         for position in sorted(needed - values.keys()):
             values[position] = tape.apply(code.steps[position], values)
@@ -62,7 +67,16 @@ def run(program: Program, args: Sequence[Array]) -> list[Array]:
         later = [p for p in due if last_use[p] > now and scalars[p].dtype == program.dtype]
         scalars |= _by_shape(_compute_together, {p: scalars[p] for p in later})
 
-    return [vectors([p])[0] if p in code.vectors else scalars[p] for p in code.outputs]
+    def result(position: int, leading: tuple[int, ...]) -> Array:
+        if position not in code.vectors:
+            return scalars[position]
+        (vector,), info = vectors([position]), jnp.finfo(program.dtype)
+        # This changes no value. It keeps the arithmetic out of the library routine that sums over
+        # rows, which would broadcast each coefficient in memory.
+        summed = leading != call.batch
+        return lax.reduce_precision(vector, info.nexp, info.nmant) if summed else vector
+
+    return list(map(result, code.outputs, call.leading))
 
 
 def _by_shape(function: Callable, arrays: dict[int, Array]) -> dict[int, Array]:
@@ -82,7 +96,7 @@ def _sum_together(terms: list[Array]) -> list[Array]:
     *rows, width = terms[0].shape
     if len(terms) == 1 and 0 < width <= LANES:
         # A lone reduction goes to a library routine that is slow on short rows.
-        return lax.optimization_barrier([functools.reduce(jnp.add, jnp.unstack(terms[0], axis=-1))])
+        return [functools.reduce(jnp.add, jnp.unstack(terms[0], axis=-1))]
     if len(terms) <= 2 and width >= _WIDE:
         return [term.sum(-1) for term in terms]  # on long rows that routine uses every core
     if 1 < len(terms) <= 4 and width in range(4 * LANES, _WIDE, LANES):
@@ -95,5 +109,5 @@ def _sum_together(terms: list[Array]) -> list[Array]:
 def _compute_together(values: list[Array]) -> list[Array]:
     """Returns the values, each as the greater of two copies, so that one loop yields them all."""
     if len(values) == 1:
-        return lax.optimization_barrier(values)
+        return values
     return _reduce([jnp.broadcast_to(x, (2, *x.shape)) for x in values], lax.max, -np.inf, 0)
