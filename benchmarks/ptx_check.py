@@ -5,7 +5,10 @@ Needs JAX's CUDA plugin and `ptxas`. Exits 1 if a kernel spills at one of the pa
 
 import os
 import re
+import shutil
+import subprocess
 import sys
+import sysconfig
 import tempfile
 from pathlib import Path
 
@@ -41,18 +44,28 @@ def absent_gpu(name, major):
     return jax.sharding.SingleDeviceSharding(topology.devices[0])
 
 
+def assemble(ptx, major):
+    """Returns `ptxas`'s report. Mosaic's own is for an H100 whenever there is no GPU to ask."""
+    (target,) = re.findall(rf"^\.target (sm_{major}0a?)$", ptx.read_text(), re.M)
+    wheel = Path(sysconfig.get_path("purelib"), "nvidia/cu13/bin")
+    ptxas = shutil.which("ptxas", path=f"{wheel}{os.pathsep}{os.environ['PATH']}")
+    command = ptxas, "--verbose", f"--gpu-name={target}", ptx, "-o", ptx.with_suffix(".cubin")
+    return subprocess.run(command, check=True, capture_output=True, text=True).stderr
+
+
 def usage(function, args, sharding):
     """Returns the most registers and spilled bytes among the function's kernels."""
     shapes = jax.tree.map(lambda a: jax.ShapeDtypeStruct(a.shape, a.dtype, sharding=sharding), args)
     with tempfile.TemporaryDirectory() as folder:
-        os.environ |= {"MOSAIC_GPU_DUMP_PTXAS": "1", "MOSAIC_GPU_DUMP_TO": folder}
+        os.environ |= {"MOSAIC_GPU_DUMP_PTX": "1", "MOSAIC_GPU_DUMP_TO": folder}
         # Lowering reads the architecture from the abstract mesh, not from the arguments.
         card = Card(next(iter(sharding.device_set)).device_kind, None, "gpu")
         with jax.sharding.use_abstract_mesh(
             jax.sharding.AbstractMesh((), (), abstract_device=card)
         ):
             jax.jit(function).lower(*shapes).compile()
-        report = "".join(path.read_text() for path in Path(folder).glob("*.ptxas"))
+        major = int(card.compute_capability[0])
+        report = "".join(assemble(ptx, major) for ptx in Path(folder).glob("*.ptx"))
     return [
         max(map(int, re.findall(found, report)))
         for found in (r"Used (\d+) reg", r"(\d+) bytes spill")

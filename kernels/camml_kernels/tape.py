@@ -1,6 +1,7 @@
 """Flattens a row program to straight-line code, which back ends replay on many rows at once."""
 
 import functools
+import re
 from collections.abc import Callable, Container, Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -47,6 +48,12 @@ _REWRITES: dict[str, Rule] = {
 def _jaxpr(program: Program) -> Any:
     rows = (jax.ShapeDtypeStruct(shape, program.dtype) for shape in program.inputs)
     return jax.make_jaxpr(program.function)(*rows)
+
+
+def _is_elementwise(eqn: Any) -> bool:
+    reshaped = {var.aval.shape for var in eqn.invars} - {(), eqn.outvars[0].aval.shape}
+    along_an_axis = any(re.match("axis|axes|dimension", name) for name in eqn.params)
+    return not (reshaped or along_an_axis or eqn.primitive.multiple_results)
 
 
 class Recorder:
@@ -103,6 +110,11 @@ class Recorder:
             return operands[0]
         if name in _IDENTITIES or (name == "reduce_sum" and not eqn.params["axes"]):
             return operands[0]
+        if name != "reduce_sum" and not _is_elementwise(eqn):
+            raise ValueError(
+                f"`{self.program.name}` uses `{name}`, but a formula may use only elementwise "
+                "arithmetic and sums of whole vectors: write an inner product as sum(x * y)"
+            )
         run = functools.partial(_REWRITES.get(name, eqn.primitive.bind), **eqn.params)
         if not any(isinstance(operand, int) for operand in operands):
             with jax.ensure_compile_time_eval():

@@ -190,6 +190,16 @@ def test_collecting_terms_keeps_small_differences_exact():
     np.testing.assert_array_equal(results, [2.0**-8, 2.0**-15])
 
 
+@pytest.mark.parametrize("misfit", [jnp.max, jnp.cumsum, jnp.flip, lambda x: x[0], lambda x: x @ x])
+def test_a_formula_that_mixes_coordinates_is_refused(misfit):
+    def formula(x):
+        return x * misfit(x)
+
+    program = camml_kernels.trace(formula, ((3,),), np.dtype("float32"))
+    with pytest.raises(ValueError, match=r"`formula` uses .* only elementwise"):
+        camml_kernels.map_rows(program, jnp.ones((3, 3)))
+
+
 def test_the_backward_pass_stores_only_the_inputs():
     args = arguments("rebase", 50, 4, 8)
     stored = jax.tree.leaves(jax.vjp(geometry.rebase, *args)[1])
