@@ -16,23 +16,29 @@ import time
 from concurrent.futures import ProcessPoolExecutor
 
 import jax
+from jax.experimental.compilation_cache import compilation_cache
 
 from benchmarks import floors, timing
 from benchmarks.cases import BASELINES, CASES, Timed
 
 
+def build(name, compiled):
+    """Each case has a compilation cache of its own, which helps only when it is a baseline."""
+    compilation_cache.reset_cache()
+    compilation_cache.set_cache_dir(os.path.join(compiled, name))
+    return CASES[name]()
+
+
 def measure(name, compiled, matrix_rate, copy_rate):
-    # Rows differ, so this cache saves only the compiling of baselines.
-    jax.config.update("jax_compilation_cache_dir", compiled)
     with tempfile.TemporaryDirectory() as os.environ["CAMML_CACHE"]:
-        case = CASES[name]()
+        case = build(name, compiled)
         began = time.perf_counter()
         jax.block_until_ready(case.run())
         first = case.compile_seconds + time.perf_counter() - began
         peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss // 1024
 
         rivals = {"peer": Timed(case.peer())} if case.peer else {}
-        rivals |= {"baseline": CASES[BASELINES[name]]()} if name in BASELINES else {}
+        rivals |= {"baseline": build(BASELINES[name], compiled)} if name in BASELINES else {}
         for rival in rivals.values():  # TorchScript specialises during its first calls
             timing.seconds(rival.run, budget=0.3, warm=False)
         timed = {"own": case} | rivals

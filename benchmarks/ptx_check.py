@@ -17,6 +17,7 @@ from jax.experimental import topologies
 
 from benchmarks import operations, timing
 from benchmarks.gpu_check import KERNELS, SHAPES
+from camml_kernels import dispatch
 
 CARDS = {"H100": 9, "A100": 8}
 
@@ -76,6 +77,9 @@ def main():
     jax.config.update("jax_platforms", "cpu")
     rows = []
     for card, major in CARDS.items():
+        if major < dispatch.OLDEST_GPU:
+            print(f"Not checked: the {card} needs JAX 0.11.2 or later, and so Python 3.12.")
+            continue
         gpu = absent_gpu(card, major)
         for name in KERNELS:
             row = {"card": card, "kernel": name, "spilled bytes": 0}

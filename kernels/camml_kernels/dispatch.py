@@ -18,7 +18,8 @@ _MEASURED_CARDS = ("H100",)
 _MEASURED_WIDTHS = range(4, 41)
 _FEWEST_ELEMENTS = 2**26
 
-_OLDEST_GPU = 8.0
+# Earlier versions of Mosaic put an H100's instruction in every kernel, and abort on an A100.
+OLDEST_GPU = 8.0 if jax.__version_info__ >= (0, 11, 2) else 9.0
 _WIDEST_ROW = 4096
 _MOST_ELEMENTS = 2**31 - 1  # kernels index with 32 bits
 
@@ -47,10 +48,8 @@ def choose(
 
 def _gpu() -> tuple[str, float]:
     """Returns the target's name and compute capability, which may be unknown (infinite)."""
-    if device := jax.sharding.get_abstract_mesh().abstract_device:
-        return device.device_kind, np.inf
-    local = jax.local_devices()[0]
-    return local.device_kind, float(getattr(local, "compute_capability", np.inf))
+    device = jax.sharding.get_abstract_mesh().abstract_device or jax.local_devices()[0]
+    return device.device_kind, float(getattr(device, "compute_capability", np.inf))
 
 
 def _is_faster(call: Call) -> bool:
@@ -66,8 +65,11 @@ def _is_faster(call: Call) -> bool:
 def _obstacle(call: Call, platform: str) -> str | None:
     if platform not in ("cuda", "tpu"):
         return f"it needs an NVIDIA GPU or a TPU, and the platform is {platform}"
-    if platform == "cuda" and _gpu()[1] < _OLDEST_GPU:
-        return f"it needs compute capability {_OLDEST_GPU}, which the {_gpu()[0]} lacks"
+    if platform == "cuda" and _gpu()[1] < OLDEST_GPU:
+        return (
+            "it needs compute capability 9.0, or 8.0 with JAX 0.11.2 or later, "
+            f"and the {_gpu()[0]} has {_gpu()[1]}"
+        )
     if call.program.dtype != np.float32:
         return f"kernels compute in float32, not {call.program.dtype}"
     if call.program.width > _WIDEST_ROW:

@@ -11,7 +11,7 @@ import pytest
 
 import camml_kernels
 from camml_jax import geometry
-from camml_kernels import cpu, tpu, xla
+from camml_kernels import cpu, dispatch, tpu, xla
 from camml_kernels.call import Call
 
 KERNELS = ["expmap", "logmap", "expmap0", "logmap0", "rebase", "dist"]
@@ -281,3 +281,12 @@ def test_forcing_a_kernel_where_it_cannot_run(float64):
         jax.jit(forced).trace(np.ones(4, "float32"), 1.0).lower(lowering_platforms=("cpu",))
     with pytest.raises(ValueError, match="not float64"):
         lowered(forced, np.ones(4), 1.0)
+
+
+@pytest.mark.parametrize("capability", ["7.5", "8.0"])
+def test_a_card_too_old_for_this_jax_is_refused(capability, monkeypatch):
+    monkeypatch.setattr(dispatch, "OLDEST_GPU", 9.0)
+    monkeypatch.setattr(jax.sharding.AbstractDevice, "compute_capability", capability, False)
+    forced = functools.partial(geometry.expmap0, implementation="pallas")
+    with pytest.raises(ValueError, match=f"needs compute capability .* has {capability}"):
+        lowered(forced, np.ones(4, "float32"), 1.0, kind=f"card {capability}")
