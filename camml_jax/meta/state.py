@@ -30,6 +30,6 @@ class State(NamedTuple):
         self, optimizer: optax.GradientTransformation, loss: Array, grads: MetaParams
     ) -> "State":
         updates, after = optimizer.update(grads, self.optimizer, self.params)
-        # The squared norm also catches gradients that would overflow Adam's second moment.
-        good = jnp.isfinite(loss + optax.tree.norm(grads, squared=True))
+        # The norm also overflows where Adam's second moment would.
+        good = jnp.isfinite(loss + optax.tree.norm(grads))
         return self.advance(optax.apply_updates(self.params, updates), after, good)
