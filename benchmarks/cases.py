@@ -179,6 +179,7 @@ CASES = {
     },
     "prediction, 12-way, 1000 images": partial(prediction, 12, 1000),
     "decoding 1000 photos of 300x300": partial(loading, 1000, 300, False),
+    "decoding 40 photos of 3000x3000": partial(loading, 40, 3000, False),
     "loading 2000 images from the cache": partial(loading, 2000, 32, True),
     "loading 20000 images from the cache": partial(loading, 20_000, 32, True),
 }

@@ -15,7 +15,7 @@ import tqdm
 from camml_jax.data import pictures
 from camml_jax.data.pictures import Entry
 
-_VERSION = 1  # of the decoding; raising it invalidates every cache
+_VERSION = 2  # of the decoding; raising it invalidates every cache
 DEFAULT_SIDE = 84
 _DECODED_AT_ONCE = 64
 

@@ -2,6 +2,7 @@
 
 import contextlib
 import io
+import math
 import os
 import warnings
 from collections.abc import Callable, Iterator
@@ -13,6 +14,8 @@ from PIL import Image, ImageOps
 
 Picture = bytes | np.ndarray
 Box = tuple[float, float, float, float]  # left, top, right and bottom, in pixels
+
+_OVERSAMPLING = 4  # decoded pixels that remain for each one of the result, along a side
 
 
 class Entry(NamedTuple):
@@ -51,6 +54,12 @@ def decode(
 ) -> np.ndarray:
     """Returns pixels `[height, width, channels]`: upright, on white, and stretched to fit."""
     with _opened(picture, name) as opened:
+        if box is None:
+            # A JPEG decodes much faster at up to an eighth of its size. A divisor that left a
+            # remainder would stretch it.
+            divisor, least = math.gcd(*opened.size, 8), _OVERSAMPLING * max(shape[:2])
+            width, height = (max(side // divisor, least) for side in opened.size)
+            opened.draft(None, (width, height))
         image = ImageOps.exif_transpose(opened)
         if image.mode.startswith("I"):  # Pillow would clip 16 bits to 8, not scale them
             image = Image.fromarray((np.asarray(image) / 257).round().clip(0, 255).astype(np.uint8))

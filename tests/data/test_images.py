@@ -44,6 +44,18 @@ def test_images_as_people_save_them():
         ), name
 
 
+@pytest.mark.parametrize("box", [None, (100, 200, 500, 600)])
+@pytest.mark.parametrize("size", [(1024, 768), (722, 546), (705, 513)])
+def test_a_large_jpeg_matches_its_lossless_copy(box, size):
+    blots = np.random.default_rng(0).integers(40, 216, (12, 16, 3), np.uint8)
+    tags = Image.Exif()
+    tags[0x0112] = 6
+    saved = encoded(Image.fromarray(blots).resize(size), "JPEG", quality=90, exif=tags)
+    copy = encoded(Image.open(io.BytesIO(saved)), exif=tags)
+    found, expected = (pictures.decode(file, "photo", SHAPE, box) for file in (saved, copy))
+    np.testing.assert_allclose(found.astype(int), expected, atol=3)
+
+
 def assert_same(found, expected):
     assert found.keys() == expected.keys()
     for split in expected:
