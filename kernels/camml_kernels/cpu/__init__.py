@@ -4,12 +4,10 @@
 computes a chunk from the tape that `like_terms` has shortened.
 """
 
-import jax
 from jax import Array
-from jax.experimental.xla_metadata import set_xla_metadata
 
 from camml_kernels.call import Call
-from camml_kernels.cpu import chunks, lanes
+from camml_kernels.cpu import chunks, lanes, stages
 
 _FEW_ROWS = 1024
 
@@ -17,7 +15,5 @@ _FEW_ROWS = 1024
 def run(call: Call, *args: Array) -> list[Array]:
     if call.rows < _FEW_ROWS:
         return chunks.run(call, args)
-    results = jax.jit(lambda *args: lanes.run(call, args))(*args)
-    # Fused with the caller's loops, these would repeat a shared operand's arithmetic for every
-    # row. An optimisation barrier is no help: the compiler drops those before it fuses.
-    return set_xla_metadata(results, inlineable="false")
+    # Fused with the caller's loops, a shared operand's arithmetic would repeat for every row.
+    return stages.apart(lambda: lanes.run(call, args))

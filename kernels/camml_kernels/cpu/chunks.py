@@ -11,12 +11,13 @@ from camml_kernels.call import Call
 from camml_kernels.cpu import stages
 from camml_kernels.program import Shape
 
+_CACHED_ELEMENTS = 2**19
 _CHUNK_ROWS = 2**15
 _FEWEST_CHUNKS = 8
 
 
 def run(call: Call, args: Sequence[Array]) -> list[Array]:
-    rows = min(_CHUNK_ROWS, max(stages.CACHED_ELEMENTS // max(call.program.width, 1), 1))
+    rows = min(_CHUNK_ROWS, max(_CACHED_ELEMENTS // max(call.program.width, 1), 1))
     if call.rows < _FEWEST_CHUNKS * rows or not _has_temporaries(call):
         return call.finish(stages.run(call, args))
     axis = int(np.argmax(call.batch))

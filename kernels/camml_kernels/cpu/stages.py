@@ -7,18 +7,22 @@ with several results, so the tape is cut into stages that each end in one.
 
 import functools
 from collections.abc import Callable, Sequence
+from typing import TypeVar
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
+from jax.experimental.xla_metadata import set_xla_metadata
 
 from camml_kernels import tape
 from camml_kernels.call import Call
 from camml_kernels.cpu import like_terms
 from camml_kernels.program import Program
 
+T = TypeVar("T")
+
 LANES = 8  # of a vector register
-CACHED_ELEMENTS = 2**19
 _WIDE = 128  # elements in a row
 _STORED = {"reduce_sum", "div", "sqrt", "rsqrt", "exp", "log"}  # XLA never recomputes these
 
@@ -28,55 +32,67 @@ def temporaries(program: Program) -> int:
     return sum(step.name in _STORED for step in like_terms.collected(program).steps.values())
 
 
+def apart(function: Callable[[], T]) -> T:
+    """Runs a function as a call that XLA fuses with nothing outside it.
+
+    An optimisation barrier is no help: the compiler drops those before it fuses.
+    """
+    return set_xla_metadata(jax.jit(function)(), inlineable="false")
+
+
 def run(call: Call, args: Sequence[Array]) -> list[Array]:
     """Alternates passes over the vectors (even stages) with passes over the scalars (odd)."""
-    program, code = call.program, like_terms.collected(call.program)
+    dtype, code = call.program.dtype, like_terms.collected(call.program)
+    stage, last_use = _schedule(code, len(args))
+    stored = dict(enumerate(args))
+
+    def compute(wanted: Sequence[int]) -> dict[int, Array]:
+        """Vectors come afresh from the inputs each time, which is cheaper than storing them."""
+        needed = tape.ancestors(code, wanted, within=code.steps.keys() - stored.keys())
+        values = {p: stored[p] for p in needed & stored.keys()}
+        values |= {p: value.astype(dtype) for p, value in values.items() if p < len(args)}
+        for position in sorted(needed - stored.keys()):
+            values[position] = tape.apply(code.steps[position], values)
+        return {position: values[position] for position in wanted}
+
+    def sums(due: Sequence[int]) -> dict[int, Array]:
+        terms = compute([code.steps[p].sources[0] for p in due])
+        return _by_shape(_sum_together, {p: terms[code.steps[p].sources[0]] for p in due})
+
+    def scalars(due: Sequence[int]) -> dict[int, Array]:
+        values = compute(due)
+        numbers = {p: value for p, value in values.items() if value.dtype == dtype}
+        return values | _by_shape(_compute_together, numbers)
+
+    for now in range(max(stage.values()) + 1):
+        due = [p for p in code.steps if stage[p] == now < last_use[p] and p not in code.vectors]
+        if due:
+            # Fused, a sum's strided reads would stop the scalar loop from vectorising.
+            stored |= apart(functools.partial(scalars if now % 2 else sums, due))
+
+    def result(position: int, leading: tuple[int, ...]) -> Array:
+        value, info = compute([position])[position], jnp.finfo(dtype)
+        # This changes no value. It keeps the arithmetic out of the library routine that sums over
+        # rows, which would broadcast each coefficient in memory.
+        summed = position in code.vectors and leading != call.batch
+        return lax.reduce_precision(value, info.nexp, info.nmant) if summed else value
+
+    return list(map(result, code.outputs, call.leading))
+
+
+def _schedule(code: tape.Tape, inputs: int) -> tuple[dict[int, int], dict[int, float]]:
+    """Returns the earliest stage that can compute each position, and the last that reads it."""
     sums = {position for position, step in code.steps.items() if step.name == "reduce_sum"}
-    stage = dict.fromkeys(range(len(args)), 0)
-    last_use = dict.fromkeys(code.outputs, np.inf)
+    stage = dict.fromkeys(range(inputs), 0)
     for position, step in code.steps.items():
         earliest = max(stage[source] + (source in sums) for source in step.sources)
         scalar = position not in code.vectors and position not in sums
         stage[position] = earliest + (earliest % 2 != scalar)
+    last_use = dict.fromkeys(code.outputs, np.inf)
+    for position, step in code.steps.items():
         for source in step.sources:
             last_use[source] = max(last_use.get(source, 0), stage[position])
-
-    large = max(arg.size for arg in args) > CACHED_ELEMENTS
-    scalars = {i: arg.astype(program.dtype) for i, arg in enumerate(args) if i not in code.vectors}
-    inputs = {i: arg for i, arg in enumerate(args) if i in code.vectors}
-
-    def vectors(wanted: Sequence[int]) -> list[Array]:
-        """Computes vectors afresh from the inputs, which is cheaper than storing them."""
-        needed = tape.ancestors(code, wanted, within=code.vectors)
-        # The barrier stops XLA from noticing that another pass computes the same vectors.
-        mixes = any(code.steps[p].name == "add" for p in needed & code.vectors - {*inputs})
-        fresh = lax.optimization_barrier(inputs) if large and mixes else inputs
-        values = scalars | {i: arg.astype(program.dtype) for i, arg in fresh.items()}
-        for position in sorted(needed - values.keys()):
-            values[position] = tape.apply(code.steps[position], values)
-        return [values[position] for position in wanted]
-
-    for now in range(max(stage.values()) + 1):
-        due = [p for p in code.steps if stage[p] == now and p not in code.vectors]
-        if now % 2 == 0:
-            terms = vectors([code.steps[position].sources[0] for position in due])
-            scalars |= _by_shape(_sum_together, dict(zip(due, terms, strict=True)))
-            continue
-        for position in due:
-            scalars[position] = tape.apply(code.steps[position], scalars)
-        later = [p for p in due if last_use[p] > now and scalars[p].dtype == program.dtype]
-        scalars |= _by_shape(_compute_together, {p: scalars[p] for p in later})
-
-    def result(position: int, leading: tuple[int, ...]) -> Array:
-        if position not in code.vectors:
-            return scalars[position]
-        (vector,), info = vectors([position]), jnp.finfo(program.dtype)
-        # This changes no value. It keeps the arithmetic out of the library routine that sums over
-        # rows, which would broadcast each coefficient in memory.
-        summed = leading != call.batch
-        return lax.reduce_precision(vector, info.nexp, info.nmant) if summed else vector
-
-    return list(map(result, code.outputs, call.leading))
+    return stage, last_use
 
 
 def _by_shape(function: Callable, arrays: dict[int, Array]) -> dict[int, Array]:
