@@ -30,6 +30,7 @@ class State(NamedTuple):
         self, optimizer: optax.GradientTransformation, loss: Array, grads: MetaParams
     ) -> "State":
         updates, after = optimizer.update(grads, self.optimizer, self.params)
-        # The norm also overflows where Adam's second moment would.
+        # The norm also overflows where Adam's second moment would. Without its root, XLA would
+        # repeat the sum for each parameter.
         good = jnp.isfinite(loss + optax.tree.norm(grads))
         return self.advance(optax.apply_updates(self.params, updates), after, good)
