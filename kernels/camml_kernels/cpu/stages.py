@@ -6,6 +6,7 @@ with several results, so the tape is cut into stages that each end in one.
 """
 
 import functools
+import math
 from collections.abc import Callable, Sequence
 from typing import TypeVar
 
@@ -23,6 +24,7 @@ from camml_kernels.program import Program
 T = TypeVar("T")
 
 LANES = 8  # of a vector register
+_ACCUMULATORS = 8  # sums that one loop keeps in lanes; with more, it is no faster than a plain loop
 _WIDE = 128  # elements in a row
 _STORED = {"reduce_sum", "div", "sqrt", "rsqrt", "exp", "log"}  # XLA never recomputes these
 
@@ -115,11 +117,20 @@ def _sum_together(terms: list[Array]) -> list[Array]:
         return [functools.reduce(jnp.add, jnp.unstack(terms[0], axis=-1))]
     if len(terms) <= 2 and width >= _WIDE:
         return [term.sum(-1) for term in terms]  # on long rows that routine uses every core
-    if 1 < len(terms) <= 4 and width in range(4 * LANES, _WIDE, LANES):
-        # The compiler would unroll so short a loop before it tried to vectorise it.
-        lanes = [term.reshape(*rows, width // LANES, LANES) for term in terms]
-        terms = _reduce(lanes, lax.add, 0, len(rows))
+    passes = math.ceil(len(terms) / _ACCUMULATORS)
+    if len(terms) > 1 and width >= 3 * LANES and (passes == 1 or width <= _WIDE):
+        size = math.ceil(len(terms) / passes)
+        return [s for i in range(0, len(terms), size) for s in _sum_in_lanes(terms[i : i + size])]
     return _reduce(terms, lax.add, 0, len(rows))
+
+
+def _sum_in_lanes(terms: list[Array]) -> list[Array]:
+    """Adds whole vectors first, which the compiler does not always do for a plain loop."""
+    *rows, width = terms[0].shape
+    total = functools.partial(_reduce, combine=lax.add, identity=0, axis=len(rows))
+    vectors, rest = divmod(width, LANES)
+    sums = total(total([t[..., : width - rest].reshape(*rows, vectors, LANES) for t in terms]))
+    return list(map(lax.add, sums, total([t[..., -rest:] for t in terms]))) if rest else sums
 
 
 def _compute_together(values: list[Array]) -> list[Array]:
