@@ -117,8 +117,9 @@ def _sum_together(terms: list[Array]) -> list[Array]:
         return [functools.reduce(jnp.add, jnp.unstack(terms[0], axis=-1))]
     if len(terms) <= 2 and width >= _WIDE:
         return [term.sum(-1) for term in terms]  # on long rows that routine uses every core
-    passes = math.ceil(len(terms) / _ACCUMULATORS)
-    if len(terms) > 1 and width >= 3 * LANES and (passes == 1 or width <= _WIDE):
+    # On long rows a plain loop catches up once it has several sums to work on.
+    if len(terms) > 1 and width >= 3 * LANES and (width <= _WIDE or len(terms) <= 4):
+        passes = math.ceil(len(terms) / _ACCUMULATORS)
         size = math.ceil(len(terms) / passes)
         return [s for i in range(0, len(terms), size) for s in _sum_in_lanes(terms[i : i + size])]
     return _reduce(terms, lax.add, 0, len(rows))
