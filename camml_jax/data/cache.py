@@ -15,15 +15,31 @@ import tqdm
 from camml_jax.data import pictures
 from camml_jax.data.pictures import Entry
 
-_VERSION = 2  # of the decoding; raising it invalidates every cache
+_VERSION = 3  # of the decoding; raising it invalidates every cache
 DEFAULT_SIDE = 84
 _DECODED_AT_ONCE = 64
 
 
 class ImageSet(NamedTuple):
-    images: np.ndarray  # uint8 [n, height, width, channels]
-    labels: np.ndarray  # indices into names; -1 for images that belong to another split
+    """Decoded images and their classes.
+
+    Attributes:
+        images: `uint8 [n, height, width, channels]`.
+        labels: `[n]` indices into `names`, or -1 for an image that belongs to another split.
+        names: The classes.
+        digests: `uint64 [n]`, a hash of each image's decoded pixels.
+    """
+
+    images: np.ndarray
+    labels: np.ndarray
     names: list[str]
+    digests: np.ndarray
+
+
+def digests(rows: np.ndarray) -> np.ndarray:
+    """Returns a `uint64` hash of each row's bytes, the same on every machine."""
+    hashes = (hashlib.sha256(np.ascontiguousarray(row).data).digest()[:8] for row in rows)
+    return np.frombuffer(b"".join(hashes), "<u8")
 
 
 def folder() -> Path:
@@ -54,7 +70,7 @@ def decoded(
             (home / "partial").rename(current)
         with np.load(current / "labels.npz") as stored:
             images = np.load(current / "images.npy", mmap_mode="r")
-            return ImageSet(images, stored["labels"], stored["names"].tolist())
+            return ImageSet(images, stored["labels"], stored["names"].tolist(), stored["digests"])
 
 
 def _common_side(entries: Sequence[Entry]) -> int:
@@ -89,4 +105,4 @@ def _write(target: Path, entries: Sequence[Entry], side: int, channels: int) -> 
             list(pool.map(store, indices, [entries[i].read() for i in indices]))
     images.flush()
     names, labels = np.unique([entries[i].label for i in order], return_inverse=True)
-    np.savez(target / "labels.npz", labels=labels, names=names)
+    np.savez(target / "labels.npz", labels=labels, names=names, digests=digests(np.asarray(images)))

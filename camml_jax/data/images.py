@@ -207,12 +207,13 @@ def _read_npz(path: Path, labelled: bool) -> ImageSet:
     if labels.shape != images.shape[:1]:
         raise ValueError(f"{path} has {len(images)} images, but `labels` has shape {labels.shape}")
     values, indices = np.unique(labels, return_inverse=True)
+    digests = cache.digests(images)
     if names is None:  # numbers may start again in each split, so they say nothing of overlap
         prefix = f"{path.name}:" if labels.dtype.kind in "iuf" else ""
-        return ImageSet(images, indices, [f"{prefix}{value}" for value in values])
+        return ImageSet(images, indices, [f"{prefix}{value}" for value in values], digests)
     if labels.dtype.kind not in "iu" or values[0] < 0 or values[-1] >= len(names):
         raise ValueError(f"{path}: `labels` must be indices into the {len(names)} `class_names`")
-    return ImageSet(images, indices, names[values].astype(str).tolist())
+    return ImageSet(images, indices, names[values].astype(str).tolist(), digests)
 
 
 def _keep(found: ImageSet, renamed: Mapping[str, str]) -> ImageSet:
@@ -221,8 +222,8 @@ def _keep(found: ImageSet, renamed: Mapping[str, str]) -> ImageSet:
     labels = np.array([number.get(name, -1) for name in found.names])[found.labels]
     rows = np.flatnonzero(labels >= 0)
     if len(rows) * found.images[0].nbytes > RESIDENT_BYTES:
-        return ImageSet(found.images, labels, list(renamed.values()))
-    return ImageSet(found.images[rows], labels[rows], list(renamed.values()))
+        return ImageSet(found.images, labels, list(renamed.values()), found.digests)
+    return ImageSet(found.images[rows], labels[rows], list(renamed.values()), found.digests[rows])
 
 
 def _split_at_random(found: ImageSet, seed: int, ways: int) -> dict[str, ImageSet]:

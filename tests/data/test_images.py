@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 from PIL import Image
 
-from camml_jax.data import files, images, pictures
+from camml_jax.data import cache, class_key, files, images, pictures
 from camml_jax.data.benchmarks import BENCHMARKS
 from tests.samples import class_folders, picture, save
 
@@ -62,6 +62,19 @@ def assert_same(found, expected):
         assert found[split].names == expected[split].names
         np.testing.assert_array_equal(found[split].images, expected[split].images)
         np.testing.assert_array_equal(found[split].labels, expected[split].labels)
+        np.testing.assert_array_equal(found[split].digests, expected[split].digests)
+
+
+def test_digests_follow_the_pixels(tmp_path):
+    save(class_folders(tmp_path) / "test/class 6/3.png", picture(0, 1))
+    train, _, test = images.load_classes(str(tmp_path)).values()
+    assert train.digests.dtype == np.uint64 and len({*train.digests}) == 12
+    assert np.argwhere(train.digests[:, None] == test.digests).tolist() == [[1, 3]]
+
+
+def test_class_keys():
+    assert class_key(" Cafe\u0301\xa0 NOIR / B_1") == class_key("café noir/b 1") == "café noir/b 1"
+    assert class_key("1 11") != class_key("11 1")
 
 
 def test_folders_archives_and_npz_agree(tmp_path, caplog):
@@ -108,6 +121,7 @@ def test_the_cache_is_mapped_and_notices_changes(tmp_path, monkeypatch):
     assert isinstance(images.load_classes(str(root))["train"].images, np.memmap)
     with monkeypatch.context() as patch:
         patch.setattr(pictures, "decode", None)
+        patch.setattr(cache, "digests", None)
         images.load_classes(str(root))
     first = min((root / "train").rglob("*.png"))
     before = first.stat()
