@@ -15,7 +15,7 @@ import jax
 import numpy as np
 
 from benchmarks import operations, timing
-from camml_experiments import runtime
+from camml_jax.runs import runtime
 
 FACTORS = 4
 JAX_LIBRARIES = ["ours", "hyperbolix"] if sys.version_info >= (3, 12) else ["ours"]

@@ -22,7 +22,7 @@ import numpy as np
 from jax import lax
 
 from benchmarks import operations, timing
-from camml_experiments import runtime
+from camml_jax.runs import runtime
 
 KERNELS = "rebase", "expmap", "logmap", "expmap0", "logmap0", "dist"
 SHAPES = (16, 4), (8, 5), (8, 10), (10, 10), (4, 32), (16, 40)

@@ -6,8 +6,7 @@ from jax import lax
 from scipy import sparse
 
 from benchmarks import timing
-from camml_experiments import runtime
-from camml_jax.runs import trained
+from camml_jax.runs import runtime, trained
 from camml_jax.runs.settings import ClassificationSettings
 from camml_jax.tasks import ClassSampler, ImageEpisodes, PixelEpisodes, Sinusoids
 

@@ -33,7 +33,8 @@ def main(kind: str, *arguments: str) -> dict[str, Any]:
 
     # After each of GAP's decompositions, OpenBLAS's idle threads spin on the cores that XLA needs.
     os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
-    from camml_experiments import driver, runtime
+    from camml_experiments import driver
+    from camml_jax.runs import runtime
 
     runtime.start()
     return driver.run(request, builder(kind)(request))

@@ -1,22 +1,49 @@
-"""What every console script shares: help, messages, and one line for a fault in the input."""
+"""What every console script shares: help, messages, Ctrl-C, and one line for a fault."""
 
+import contextlib
 import logging
 import os
+import signal
+import socket
 import sys
-from collections.abc import Callable, Sequence
+import textwrap
+import threading
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 from absl import flags
 
+_FAULTS = flags.Error, ValueError, OSError, ImportError, FloatingPointError, MemoryError
+_INTERRUPTED = 128 + signal.SIGINT
+
+
+def _describe(flag: flags.Flag) -> str:
+    if flag.boolean:
+        name = f"--[no]{flag.name}"
+        default = "on" if flag.default else "off"
+    else:
+        name = f"--{flag.name}"
+        default = "" if flag.default in (None, "") else str(flag.default)
+    text = f"{name}: {flag.help}" + (f" Default: {default}." if default else "")
+    return textwrap.fill(text, 100, initial_indent="  ", subsequent_indent="      ")
+
 
 def parse(
-    values: flags.FlagValues, argv: Sequence[str], usage: str, positional: bool = False
+    values: flags.FlagValues,
+    argv: Sequence[str],
+    usage: str,
+    positional: bool = False,
+    groups: Mapping[str, Sequence[str]] | None = None,
 ) -> list[str]:
-    """Parses the command line into `values`, and returns the positional arguments."""
+    """Parses the command line into `values`, and returns the positional arguments.
+
+    `--help` prints `usage`, which should open with an example, and then the flags under the
+    headings of `groups`.
+    """
     if {"--help", "-h", "--helpfull", "--helpshort"} & {*argv[1:]}:
-        print(
-            usage.strip(), *values.get_help(include_special_flags=False).splitlines()[2:], sep="\n"
-        )
+        print(usage.strip())
+        for heading, names in (groups or {"Flags": list(values)}).items():
+            print(f"\n{heading}:", *(_describe(values[name]) for name in names), sep="\n")
         raise SystemExit(0)
     rest = values(list(argv))[1:]
     if rest and not positional:
@@ -32,17 +59,45 @@ def _log_to_terminal() -> None:
         logger.setLevel(logging.INFO)
 
 
+@contextlib.contextmanager
+def _prompt_interrupts() -> Iterator[None]:
+    """Exits at once on Ctrl-C, unless a training loop has taken the signal over to save first.
+
+    Python's own handler must wait for the compiler to return, so a thread listens instead.
+    """
+    listener, alarm = socket.socketpair()
+    alarm.setblocking(False)
+
+    def leave(*_: Any) -> None:
+        os._exit(_INTERRUPTED)
+
+    def listen() -> None:
+        with listener:
+            while received := listener.recv(1):
+                if received[0] == signal.SIGINT and signal.getsignal(signal.SIGINT) is leave:
+                    leave()
+
+    threading.Thread(target=listen, daemon=True).start()
+    handler, wakeup = signal.signal(signal.SIGINT, leave), signal.set_wakeup_fd(alarm.fileno())
+    try:
+        yield
+    finally:
+        signal.set_wakeup_fd(wakeup)
+        signal.signal(signal.SIGINT, handler)
+        alarm.close()
+
+
 def binary(main: Callable[[Sequence[str]], Any]) -> Callable[[], None]:
     """Makes a console script. Set `CAMML_TRACEBACK=1` to see where an error came from."""
 
     def run() -> None:
         _log_to_terminal()
         try:
-            main(sys.argv)
-        except KeyboardInterrupt:
-            sys.exit(130)
-        except (flags.Error, ValueError, OSError, ImportError, FloatingPointError) as error:
-            if os.environ.get("CAMML_TRACEBACK"):
+            with _prompt_interrupts():
+                main(sys.argv)
+        except Exception as error:
+            expected = isinstance(error, _FAULTS) or "RESOURCE_EXHAUSTED" in str(error)
+            if os.environ.get("CAMML_TRACEBACK") or not expected:
                 raise
             sys.exit(f"error: {' '.join(str(error).split())}")
 

@@ -11,12 +11,12 @@ import numpy as np
 from jax import Array, lax
 
 import camml_jax
-from camml_experiments import binaries, plots, runtime
+from camml_experiments import binaries, plots
 from camml_experiments.evaluation import held_out_keys
 from camml_experiments.request import Request
 from camml_jax import meta, nn
 from camml_jax.meta import trees
-from camml_jax.runs import methods, trained
+from camml_jax.runs import methods, runtime, trained
 from camml_jax.runs.settings import KINDS
 
 _SWEEP = np.linspace(-1.8, 1.8, 13, dtype=np.float32)

@@ -9,11 +9,12 @@ from typing import Any
 import jax
 import numpy as np
 
-from camml_experiments import plots, runtime, training, workdir
+from camml_experiments import plots, training, workdir
 from camml_experiments.evaluation import evaluator
 from camml_experiments.experiment import Experiment
 from camml_experiments.request import FREE, Request
 from camml_experiments.scores import interval
+from camml_jax.runs import runtime
 from camml_jax.runs.methods import Recipe
 
 _log = logging.getLogger(__name__)

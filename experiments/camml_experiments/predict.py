@@ -31,8 +31,8 @@ def main(argv: Sequence[str]) -> None:
         if not values[name].value:
             raise ValueError(f"--{name} is required")
 
-    from camml_experiments import runtime
     from camml_jax.data import images
+    from camml_jax.runs import runtime
 
     support = sorted(images.folder_entries(Path(values.support)), key=lambda entry: entry[:2])
     queries = images.folder_entries(Path(values.query), labelled=False)

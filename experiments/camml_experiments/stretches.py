@@ -11,9 +11,9 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from camml_experiments import runtime
 from camml_experiments.evaluation import task_keys
 from camml_jax import meta
+from camml_jax.runs import runtime
 from camml_jax.tasks import Episodes
 
 _log = logging.getLogger(__name__)

@@ -11,13 +11,13 @@ import jax
 import tqdm
 from jax import Array
 
-from camml_experiments import runtime, workdir
+from camml_experiments import workdir
 from camml_experiments.evaluation import evaluator
 from camml_experiments.experiment import Experiment
 from camml_experiments.request import Request
 from camml_experiments.stretches import Stretches
 from camml_jax import meta
-from camml_jax.runs import checkpoints
+from camml_jax.runs import checkpoints, runtime
 from camml_jax.runs.methods import Recipe
 
 _log = logging.getLogger(__name__)
