@@ -5,6 +5,7 @@ distance is `2|x - y|`. Points are `[..., dim]` and `k` broadcasts against the l
 product of equal factors is `[..., factors, dim]` with `k[factors]`.
 """
 
+from camml_jax.geometry import hyperboloid
 from camml_jax.geometry.chart import inv_sproj, is_on_manifold, project, retr, sproj
 from camml_jax.geometry.linear import dist2plane, hyperplane_logits, mobius_fn_apply, mobius_matvec
 from camml_jax.geometry.maps import (
@@ -53,6 +54,7 @@ __all__ = [
     "geodesic",
     "geodesic_unit",
     "gyration",
+    "hyperboloid",
     "hyperplane_logits",
     "inner",
     "inv_sproj",

@@ -1,13 +1,16 @@
 """The stereographic chart's domain, and its relation to the hyperboloid and the sphere."""
 
+import functools
+import inspect
+from typing import Any
+
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
 from jax.typing import ArrayLike
 
-from camml_jax.geometry.metric import lambda_x
-from camml_jax.geometry.operation import Scalar, Vector, prepare, rowwise, widen
-from camml_jax.geometry.scalars import EDGE_MARGIN, at_least, dot, eps, positive
+from camml_jax.geometry.operation import Operation, Scalar, Vector, prepare, rowwise, widen
+from camml_jax.geometry.scalars import EDGE_MARGIN, at_least, dot, eps, gap, positive
 
 
 def _margin(dtype: jnp.dtype) -> float:
@@ -30,6 +33,25 @@ def project(x: ArrayLike, k: ArrayLike, *, margin: ArrayLike | None = None) -> A
     """Pulls points in until `1 + k|x|² ≥ margin`, by default the least that the dtype resolves."""
     _, dtype = prepare({"x": x}, {"k": k})
     return _project(x, _margin(dtype) if margin is None else margin, k)
+
+
+def returns_points(operation: Operation) -> Operation:
+    """Keeps an operation's results on the manifold when they are rounded to half precision.
+
+    The operation's last positional parameter is the results' curvature.
+    """
+    signature = inspect.signature(operation)
+
+    @functools.wraps(operation)
+    def rounded(*args: Any, **kwargs: Any) -> Array:
+        points = operation(*args, **kwargs)
+        if points.dtype.itemsize > 2:
+            return points
+        # On a sphere, all points too large for float16 are the same point to within its rounding.
+        largest = jnp.finfo(points.dtype).max
+        return project(points.clip(-largest, largest), signature.bind(*args, **kwargs).args[-1])
+
+    return rounded
 
 
 @jax.jit
@@ -55,7 +77,7 @@ def _inverse_radius(k: Array) -> Array:
 def inv_sproj(x: ArrayLike, k: ArrayLike) -> Array:
     """Lifts points to the hyperboloid or sphere of radius `1/√|k|`, with the height last."""
     args, dtype = prepare({"x": x}, {"k": k})
-    factor = lambda_x(widen(args["x"]), args["k"])[..., None]
+    factor = 2 / gap(dot(widen(args["x"]), widen(args["x"])), args["k"])[..., None]
     height = (factor - 1) / _inverse_radius(args["k"])[..., None]
     return jnp.concatenate([factor * args["x"], height], axis=-1).astype(dtype)
 

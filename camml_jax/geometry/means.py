@@ -14,7 +14,7 @@ from camml_jax.geometry.operation import prepare, widen
 from camml_jax.geometry.scalars import at_least, dot, eps, keep_inside, positive
 
 
-def _weighted_set(xs: ArrayLike, weights: ArrayLike | None, k: ArrayLike) -> tuple:
+def weighted_set(xs: ArrayLike, weights: ArrayLike | None, k: ArrayLike) -> tuple:
     """Returns points, weights that sum to 1 (or are all 0), curvature and the result's dtype."""
     xs, weights = jnp.asarray(xs), jnp.asarray(1.0 if weights is None else weights)
     if xs.ndim < 2:
@@ -54,7 +54,7 @@ def weighted_midpoint(xs: ArrayLike, weights: ArrayLike | None, k: ArrayLike) ->
 
     `weights` are `None`, `[n]` or `[n, ...]`, and not negative. All zero gives the origin.
     """
-    points, shares, curvature, dtype = _weighted_set(xs, weights, k)
+    points, shares, curvature, dtype = weighted_set(xs, weights, k)
     return _midpoint(points, shares, curvature).astype(dtype)
 
 
@@ -63,7 +63,7 @@ def segment_midpoint(
     xs: ArrayLike, weights: ArrayLike | None, k: ArrayLike, *, ids: Array, segments: int
 ) -> Array:
     """Returns the `weighted_midpoint` of each segment of points, as `[segments, ..., dim]`."""
-    points, shares, curvature, dtype = _weighted_set(xs, weights, k)
+    points, shares, curvature, dtype = weighted_set(xs, weights, k)
     add_up = functools.partial(jax.ops.segment_sum, segment_ids=ids, num_segments=segments)
     totals = add_up(shares)[ids]
     shares /= jnp.where(totals == 0, 1, totals)
@@ -79,7 +79,7 @@ def frechet_mean(
     It iterates to rounding error, and is differentiated implicitly, in either mode. On a sphere
     the minimum is unique only if the points lie within a hemisphere.
     """
-    xs, weights, k, dtype = _weighted_set(xs, weights, k)
+    xs, weights, k, dtype = weighted_set(xs, weights, k)
     solve = functools.partial(_frechet_mean, max_steps=max_steps)
     sets = jnp.moveaxis(xs, 0, -2), jnp.moveaxis(weights, 0, -1)
     return jnp.vectorize(solve, signature="(n,d),(n),()->(d)")(*sets, k).astype(dtype)

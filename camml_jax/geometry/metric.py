@@ -1,5 +1,6 @@
 """The Riemannian metric, and the distances that it defines."""
 
+import functools
 import math
 
 import jax
@@ -78,23 +79,23 @@ def spread_ratio(x: Vector, y: Vector, k: Scalar) -> Scalar:
     return arc_ratio(mobius_sum(-x, y, k).cos_squared)
 
 
-@jax.jit
 def pairwise_dist(x: ArrayLike, y: ArrayLike, k: ArrayLike) -> Scalar:
     """Returns all distances `[n, m, ...]` between `x[n, ..., dim]` and `y[m, ..., dim]`.
 
     It takes differences a block at a time. So near neighbours keep their digits, and no
     `[n, m, dim]` array is stored, in the backward pass either.
     """
-    return _pairwise(dist, x, y, k)
+    return pairwise(dist, x, y, k)
 
 
-@jax.jit
 def pairwise_dist2(x: ArrayLike, y: ArrayLike, k: ArrayLike) -> Scalar:
     """Returns the squares of `pairwise_dist`."""
-    return _pairwise(dist2, x, y, k)
+    return pairwise(dist2, x, y, k)
 
 
-def _pairwise(distance: Operation, x: ArrayLike, y: ArrayLike, k: ArrayLike) -> Array:
+@functools.partial(jax.jit, static_argnums=0)
+def pairwise(distance: Operation, x: ArrayLike, y: ArrayLike, k: ArrayLike) -> Array:
+    """Applies a distance to all pairs, a block at a time."""
     x, y, k = jnp.asarray(x), jnp.asarray(y), jnp.asarray(k)
     if x.ndim < 2 or x.ndim != y.ndim:
         raise ValueError(

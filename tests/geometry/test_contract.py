@@ -23,7 +23,7 @@ def stack(rows, dtype):
 
 
 def test_the_catalogue_is_complete():
-    assert {*g.__all__} - {*CASES} == {"Product", "is_on_manifold"}
+    assert {*g.__all__} - {*CASES} == {"Product", "hyperboloid", "is_on_manifold"}
 
 
 def value_and_slopes(name):
