@@ -1,85 +1,37 @@
-"""SGD and Adam for trees that mix manifold points with Euclidean parameters.
-
-`curvature` says which leaves are points. It mirrors the parameters, or only the part of them that
-is curved, with a `k` for each such leaf: `{"table": -1.0}`. A function of the parameters, such as
-`lambda p: {"table": p["k"]}`, lets `k` be learned too. Points then move with it, keeping their
-distance from the origin, and the gradient of `k` accounts for that move.
-
-The updates are displacements for `optax.apply_updates`, so put these last in a chain.
-"""
+"""SGD and Adam for trees that mix manifold points with Euclidean parameters."""
 
 import functools
-from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import optax
 from jax import Array
-from jax.typing import ArrayLike
 
-from camml_jax import geometry
-
-
-class OnProduct(NamedTuple):
-    """The curvature of a leaf whose points lie on a product of unequal factors."""
-
-    product: geometry.Product
-    k: ArrayLike
+from camml_jax.optim import learned, rules
+from camml_jax.optim.learned import Placement
+from camml_jax.optim.rules import Moments, Rule
+from camml_jax.optim.spaces import spaces_of, widen
 
 
 class RiemannianState(NamedTuple):
     count: Array  # type: ignore[assignment]
     momentum: Any
-    squares: Any  # Adam's second moments: one for each point's factor, repeated along it
-
-
-class _Space(NamedTuple):
-    apply: Callable  # (operation, *args), factor by factor
-    k: Any
-
-    def __call__(self, operation: Callable, *args: Any) -> Array:
-        return self.apply(operation, *args, self.k)
-
-
-def _spaces(curvature: Any, params: Any) -> list[_Space | None]:
-    """Returns each leaf's space, or `None` for a Euclidean one."""
-    name = functools.partial(jax.tree_util.keystr, simple=True, separator="/")
-    tree = curvature(params) if callable(curvature) else curvature
-    paths = [path for path, _ in jax.tree.leaves_with_path(params)]
-    spaces: list[_Space | None] = [None] * len(paths)
-    for prefix, k in jax.tree.leaves_with_path(tree, lambda node: isinstance(node, OnProduct)):
-        below = [i for i, path in enumerate(paths) if name(path[: len(prefix)]) == name(prefix)]
-        if not below:
-            raise ValueError(
-                f"`curvature` names {name(prefix)!r}, which is not among the parameters"
-            )
-        for i in below:
-            on_product = isinstance(k, OnProduct)
-            spaces[i] = (
-                _Space(k.product.apply, k.k) if on_product else _Space(lambda f, *a: f(*a), k)
-            )
-    return spaces
-
-
-def _squared_norm(x: Array, u: Array, k: Array) -> Array:
-    return jnp.broadcast_to(geometry.inner(x, u, u, k)[..., None], x.shape)
-
-
-def _follow(old: _Space, new: _Space, x: Array) -> Array:
-    return new(geometry.change_curvature, x, old.k)
+    squares: Any
+    placements: dict[int, Placement] | None = None  # only where curvature is learned
 
 
 def _riemannian(
-    learning_rate: optax.ScalarOrSchedule, curvature: Any, direction: Callable, second: bool
+    learning_rate: optax.ScalarOrSchedule, curvature: Any, rule: Rule, has_squares: bool
 ) -> optax.GradientTransformation:
-    """`direction(count, grad, squared, momentum, squares)` gives a direction and the moments."""
-
     def init(params: Any) -> RiemannianState:
-        _spaces(curvature, params)
-        zeros = optax.tree.zeros_like
+        placements = {i: learned.start(space) for i, space in spaces_of(curvature, params).items()}
+        wide = jax.tree.map(widen, params)
         return RiemannianState(
-            jnp.zeros((), jnp.int32), zeros(params), zeros(params) if second else None
+            jnp.zeros((), jnp.int32),
+            optax.tree.zeros_like(wide),
+            optax.tree.zeros_like(wide) if has_squares else None,
+            placements if callable(curvature) else None,
         )
 
     def update(
@@ -89,45 +41,51 @@ def _riemannian(
             raise ValueError(
                 "a Riemannian optimiser needs `params`: call update(grads, state, params)"
             )
-        (leaves, tree), spaces = jax.tree.flatten(params), _spaces(curvature, params)
-        rebuild = functools.partial(jax.tree.unflatten, tree)
-        points = {i: space(geometry.project, leaves[i]) for i, space in enumerate(spaces) if space}
-        if callable(curvature):
+        stored = [jnp.asarray(leaf) for leaf in jax.tree.leaves(params)]
+        rebuild = functools.partial(jax.tree.unflatten, jax.tree.structure(params))
+        spaces, last = spaces_of(curvature, params), state.placements or {}
+        grads = [widen(grad) for grad in jax.tree.leaves(grads)]
+        squares = jax.tree.leaves(state.squares) if has_squares else [None] * len(stored)
+        moments = dict(enumerate(map(Moments, jax.tree.leaves(state.momentum), squares)))
+        count, rate = optax.safe_increment(state.count), rules.rate_at(learning_rate, state.count)
 
-            def moved(params: Any) -> dict[int, Array]:
-                now = _spaces(curvature, params)
-                return {i: _follow(spaces[i], now[i], x) for i, x in points.items()}  # type: ignore[arg-type]
+        points = {i: widen(stored[i]) for i in spaces}
+        for i, placement in last.items():
+            points[i], moments[i] = learned.catch_up(spaces[i], placement, points[i], moments[i])
+        points = {i: space.project(points[i]) for i, space in spaces.items()}
+        if last:
+            grads = learned.total_gradients(curvature, params, points, grads)
 
-            pulls = {i: jax.tree.leaves(grads)[i] for i in points}
-            grads = optax.tree.add(grads, jax.vjp(moved, params)[1](pulls)[0])
-
-        count = optax.safe_increment(state.count)
-        rate = learning_rate(state.count) if callable(learning_rate) else learning_rate
-        steps, momenta = jax.tree.leaves(grads), jax.tree.leaves(state.momentum)
-        squares = jax.tree.leaves(state.squares) if second else [None] * len(leaves)
-        for i, (space, grad) in enumerate(zip(spaces, list(steps), strict=True)):
-            grad = space(geometry.egrad2rgrad, points[i], grad) if space else grad
-            squared = space(_squared_norm, points[i], grad) if space else grad * grad
-            towards, momenta[i], squares[i] = direction(
-                count, grad, squared, momenta[i], squares[i]
-            )
-            steps[i] = (-rate * towards).astype(leaves[i].dtype)
-
-        after = _spaces(curvature, optax.apply_updates(params, rebuild(steps)))
-        for i, x in points.items():
-            old, new = spaces[i], after[i]
-            assert old and new
-            y = old(geometry.expmap, x, steps[i])
-            momenta[i] = old(geometry.parallel_transport, x, y, momenta[i])
-            if callable(curvature):
-                at_origin, y = (
-                    old(geometry.parallel_transport0back, y, momenta[i]),
-                    _follow(old, new, y),
+        updates = {}
+        for i, (leaf, grad) in enumerate(zip(stored, grads, strict=True)):
+            if i in spaces:
+                points[i], moments[i] = rules.descend(
+                    rule, rate, count, spaces[i], points[i], grad, moments[i]
                 )
-                momenta[i] = new(geometry.parallel_transport0, y, at_origin)
-            steps[i] = new(geometry.project, y) - leaves[i]
-        moments = rebuild(momenta), rebuild(squares) if second else None
-        return rebuild(steps), RiemannianState(count, *moments)
+                updates[i] = jnp.zeros_like(leaf)
+            else:
+                direction, moments[i] = rule(count, grad, (grad * grad.conj()).real, moments[i])
+                updates[i] = (-rate * direction).astype(leaf.dtype)
+
+        after = spaces_of(curvature, optax.apply_updates(params, rebuild(updates.values())))
+        placements = {}
+        for i, space in spaces.items():
+            moving = moments[i].mean != 0
+            if i in last:
+                placements[i], k = learned.plan(space, last[i], after[i].k, moving.any())
+                points[i], moments[i] = learned.move(
+                    space, placements[i].placed, points[i], moments[i]
+                )
+                moving |= jnp.any(placements[i].placed != last[i].actual(space.k))
+                space = space.at(k)
+            updates[i] = rules.store(space, points[i], stored[i], moving) - stored[i]
+
+        return rebuild(updates.values()), RiemannianState(
+            count,
+            rebuild(m.mean for m in moments.values()),
+            rebuild(m.squares for m in moments.values()) if has_squares else None,
+            placements if callable(curvature) else None,
+        )
 
     return optax.GradientTransformation(init, update)
 
@@ -135,13 +93,23 @@ def _riemannian(
 def riemannian_sgd(
     learning_rate: optax.ScalarOrSchedule, curvature: Any, momentum: float = 0.0
 ) -> optax.GradientTransformation:
-    """Steps along geodesics, and carries the momentum by parallel transport."""
+    """Gradient descent along geodesics, with momentum carried by parallel transport.
 
-    def direction(count: Array, grad: Array, squared: Array, trace: Array, squares: None) -> tuple:
-        trace = momentum * trace + grad
-        return trace, trace, None
+    With the Riemannian gradient `g`, a step is `m ← momentum · m + g`, then
+    `x ← expmap(x, -learning_rate · m)`. Leaves that are not points follow `optax.sgd`.
 
-    return _riemannian(learning_rate, curvature, direction, second=False)
+    Args:
+        learning_rate: A number, or a function of the step count.
+        curvature: Which leaves are points, as for `riemannian_adam`.
+        momentum: The share of the last direction that is kept.
+
+    Returns:
+        An optax transformation, to be put last in a chain. Its `update` needs `params`.
+
+    Raises:
+        ValueError: From `init` and `update`, as for `riemannian_adam`.
+    """
+    return _riemannian(learning_rate, curvature, rules.sgd(momentum), has_squares=False)
 
 
 def riemannian_adam(
@@ -151,11 +119,32 @@ def riemannian_adam(
     b2: float = 0.999,
     eps: float = 1e-8,
 ) -> optax.GradientTransformation:
-    """Adam with one second moment for each point and factor. Other leaves follow `optax.adam`."""
+    """Adam along geodesics, with one second moment for each point and factor.
 
-    def direction(count: Array, grad: Array, squared: Array, mean: Array, squares: Array) -> tuple:
-        mean, squares = b1 * mean + (1 - b1) * grad, b2 * squares + (1 - b2) * squared
-        size = jnp.sqrt(optax.tree.bias_correction(squares, b2, count))
-        return optax.tree.bias_correction(mean, b1, count) / (size + eps), mean, squares
+    With the Riemannian gradient `g`, a step is `m ← b1 m + (1 - b1) g`,
+    `v ← b2 v + (1 - b2) ⟨g, g⟩ₓ`, then `x ← expmap(x, -learning_rate · m̂ / (√v̂ + eps))`, where
+    the hats undo the bias of the start. Leaves that are not points follow `optax.adam`. Moments
+    are kept in float32 at least, whatever the parameters' dtype.
 
-    return _riemannian(learning_rate, curvature, direction, second=True)
+    Args:
+        learning_rate: About the distance that a point moves in a step. It is a number, or a
+            function of the step count.
+        curvature: A tree that mirrors the curved part of the parameters, such as
+            `{"table": -1.0}`. Each entry is a `k` that broadcasts against the leading axes of
+            the points `[..., dim]`, an `OnProduct` or an `OnHyperboloid`.
+            A function of the parameters, such as `lambda p: {"table": p["k"]}`, lets `k` be
+            learned. Points then move with it, keeping their distance from the origin, and the
+            gradient of `k` accounts for that move.
+        b1: The decay of the mean gradient.
+        b2: The decay of the mean squared norm.
+        eps: Keeps the step finite where the gradient vanishes.
+
+    Returns:
+        An optax transformation, to be put last in a chain, because its updates are displacements
+        along geodesics. Its `update` needs `params`.
+
+    Raises:
+        ValueError: From `init` and `update`, if `curvature` names a leaf that does not exist, or
+            reads one that a mask or partition hides.
+    """
+    return _riemannian(learning_rate, curvature, rules.adam(b1, b2, eps), has_squares=True)

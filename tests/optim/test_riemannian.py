@@ -7,6 +7,7 @@ import pytest
 
 from camml_jax import geometry as g
 from camml_jax import optim
+from camml_jax.geometry import hyperboloid
 
 
 def minimise(optimizer, loss, params, steps):
@@ -78,3 +79,61 @@ def test_learns_the_curvature_of_a_product_in_a_chain():
 def test_a_misspelt_leaf_is_refused():
     with pytest.raises(ValueError, match="'tabel'"):
         optim.riemannian_adam(0.1, {"tabel": -1.0}).init({"table": jnp.zeros(2)})
+
+
+def test_points_keep_their_distance_from_the_origin_as_curvature_is_learned():
+    params = {"k": jnp.array(-1.0), "x": jnp.array([[0.3, 0.0], [0.0, 0.999]])}
+    optimizer = optim.riemannian_adam(0.1, lambda p: {"x": p["k"]})
+    result, _ = minimise(optimizer, lambda p: 10 * p["k"] + p["x"][0, 1], params, 5)
+    assert result["k"] == pytest.approx(-1.5, abs=1e-3)
+    assert g.dist0(result["x"][1], result["k"]) == pytest.approx(np.log(1999), rel=1e-3)
+
+
+@pytest.mark.parametrize("dtype", ["float16", "bfloat16"])
+def test_half_precision_follows_single_precision(dtype):
+    table = jnp.array([[0.1, 0.2], [0.2, -0.4], [0.0, 0.996], [0.3, 0.1]], dtype)
+    # In float16 the square of the first gradient overflows, and that of the last vanishes.
+    grads = jnp.array([[3000, 0], [0, 0], [0, 0], [0, 1e-4]], dtype)
+    optimizer = optim.riemannian_adam(0.02, {"x": -1.0})
+
+    @jax.jit
+    def run(params, grads):
+        def step(state, _):
+            return optimizer.update(grads, state, params)[::-1]
+
+        return jax.lax.scan(step, optimizer.init(params), length=600)
+
+    state, updates = run({"x": table, "w": table}, {"x": grads, "w": grads})
+    assert updates["x"].dtype == updates["w"].dtype == dtype
+    np.testing.assert_array_equal(updates["x"][:, 1:3], 0)
+    np.testing.assert_allclose(updates["w"][-1].astype(float), -0.02 * (grads > 0), rtol=0.01)
+    moved = g.dist(table.astype(float), (table + updates["x"][0]).astype(float), -1.0)
+    np.testing.assert_allclose(moved, [0.02, 0, 0, 0.02], rtol=0.05)
+    remembered = float(grads[0, 0]) ** 2 * (1 - 0.999**600)
+    assert state.squares["w"][0, 0] == pytest.approx(remembered, rel=1e-3)
+
+
+@pytest.mark.parametrize("dtype", ["float16", "bfloat16"])
+def test_half_precision_points_stay_in_the_ball(dtype):
+    start = jnp.asarray(np.random.default_rng(0).uniform(-0.3, 0.3, (50, 3)), dtype)
+    result, _ = minimise(optim.riemannian_adam(0.5, -1.0), lambda x: -(x * x).sum(), start, 60)
+    radii = np.linalg.norm(np.asarray(result, float), axis=1)
+    assert 0.98 < radii.min() <= radii.max() < 1
+
+
+def test_the_hyperboloid_takes_the_same_path_as_the_ball():
+    start = jnp.array([[0.5, 0.2], [-0.3, 0.6]])
+    paths = []
+    for model, wrap in (g, jnp.asarray), (hyperboloid, optim.OnHyperboloid):
+
+        def loss(p, model=model):
+            near = model.dist(*p["x"], p["k"])
+            return (near - 4) ** 2 + model.dist0(p["x"][0], p["k"]) + 10 * p["k"]
+
+        x = start if model is g else hyperboloid.from_ball(start, -1.0)
+        adam = optim.riemannian_adam(0.05, lambda p, wrap=wrap: {"x": wrap(p["k"])})
+        paths.append(minimise(adam, loss, {"x": x, "k": jnp.array(-1.0)}, 20)[0])
+    ball, sheet = paths
+    assert abs(ball["k"] + 1) > 0.2
+    np.testing.assert_allclose(sheet["k"], ball["k"], atol=1e-4)
+    np.testing.assert_allclose(sheet["x"], hyperboloid.from_ball(ball["x"], ball["k"]), atol=1e-3)
