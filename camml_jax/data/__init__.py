@@ -3,6 +3,7 @@
 import unicodedata
 from collections.abc import Iterable
 
+SPLITS = ("train", "val", "test")
 RESIDENT_BYTES = 2**31  # larger sets of images stay on disk, and are read ahead of the step
 
 

@@ -3,7 +3,6 @@
 import csv
 import gzip
 import re
-import unicodedata
 import zlib
 from pathlib import Path
 from typing import NamedTuple
@@ -42,7 +41,7 @@ def read_lines(path: Path) -> pa.Array:
     text = bs4.UnicodeDammit(data, user_encodings=["utf-8", "cp1252"]).unicode_markup or ""
     if "\0" in text:
         raise ValueError(f"{path} is not plain text: save it as CSV")
-    text = unicodedata.normalize("NFC", text).replace("\xa0", " ").replace("\u202f", " ")
+    text = text.replace("\xa0", " ").replace("\u202f", " ")
     text = text.replace("\r\n", "\n").replace("\r", "\n").replace("\ufeff", "")
     return pc.split_pattern(pa.array([text]), "\n").flatten()
 

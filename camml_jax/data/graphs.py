@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, NamedTuple
 import numpy as np
 from scipy import sparse
 
-from camml_jax.data import check_distinct, npz
+from camml_jax.data import check_distinct, files, npz
 
 if TYPE_CHECKING:
     from camml_jax.data.tables import Table
@@ -46,11 +46,7 @@ def load(data: str) -> Graph:
     Raises:
         ValueError: If the files do not describe a graph. The message gives the place.
     """
-    path = Path(data).expanduser()
-    if not data or not path.exists():
-        raise FileNotFoundError(
-            f"{data} does not exist" if data else "no data was given: set --data"
-        )
+    path = files.existing(data)
     return _read_tables(path) if path.is_dir() else _read_npz(path)
 
 
@@ -107,10 +103,10 @@ def _node_numbers(nodes: "Table") -> dict[str, int]:
 def _read_tables(folder: Path) -> Graph:
     from camml_jax.data import tables  # Arrow is slow to import, and an .npz graph needs none
 
-    files = {path.name.lower(): path for path in folder.iterdir()}
-    if missing := [name for name in ("nodes.csv", "edges.csv") if name not in files]:
+    paths = {path.name.lower(): path for path in folder.iterdir()}
+    if missing := [name for name in ("nodes.csv", "edges.csv") if name not in paths]:
         raise FileNotFoundError(f"{folder} has no {missing[0]}")
-    nodes = tables.read(files["nodes.csv"], ["id", "label"])
+    nodes = tables.read(paths["nodes.csv"], ["id", "label"])
     columns = sorted({*range(len(nodes.names))} - {nodes.index("id"), nodes.index("label")})
     if not (len(nodes) and columns):
         raise ValueError(f"{nodes.path} needs nodes, and a column of features after id and label")
@@ -120,7 +116,7 @@ def _read_tables(folder: Path) -> Graph:
     if unlabelled := (labels < 0).sum():
         _log.info("%s: %d of %d nodes have no label", nodes.path, unlabelled, len(nodes))
 
-    ends, names = _ends(edges := tables.read(files["edges.csv"], ["source", "target"]))
+    ends, names = _ends(edges := tables.read(paths["edges.csv"], ["source", "target"]))
     if unknown := [name for name in names if name not in number]:
         place = edges.place(int((ends == names.index(unknown[0])).any(1).argmax()))
         raise ValueError(f"{place}: the node {unknown[0]!r} is not in nodes.csv")

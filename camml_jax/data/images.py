@@ -2,67 +2,92 @@
 
 import collections
 import functools
-import itertools
-import os
-import zipfile
+import logging
 from collections.abc import Mapping
 from pathlib import Path
 
 import numpy as np
 
-from camml_jax.data import RESIDENT_BYTES, cache, files, tfds
-from camml_jax.data.benchmarks import BENCHMARKS, SPLITS, Benchmark, split_classes
-from camml_jax.data.cache import ImageSet
+from camml_jax.data import RESIDENT_BYTES, SPLITS, arrays, cache, celeb_a, files, layouts, npz, tfds
+from camml_jax.data.benchmarks import BENCHMARKS, Benchmark, NotTheBenchmark, split_classes
+from camml_jax.data.cache import Converter, ImageSet, Pixels
 from camml_jax.data.pictures import Entry
 
-_SPLIT_NAMES = {name: name for name in SPLITS} | {"valid": "val", "validation": "val"}
+Splits = dict[str, ImageSet]
+_log = logging.getLogger(__name__)
 
 
 def load_classes(
     data: str, side: int = 0, channels: int = 0, *, seed: int = 0, ways: int = 5
-) -> dict[str, ImageSet]:
+) -> Splits:
     """Returns the splits that `data` has, or three of them if it has none of its own.
 
-    `side` and `channels` of 0 keep the data's own where that makes sense.
+    Args:
+        data: A path, a benchmark's `NAME` or `NAME:PATH`, or `tfds:NAME`.
+        side: The images' side in pixels. 0 keeps the data's own, where that makes sense.
+        channels: 1 or 3, or likewise 0.
+        seed: Decides the split of data that has none.
+        ways: The fewest classes that each of those splits may have.
+
+    Raises:
+        ValueError: If a file is broken, the layout could mean two things, or splits share a class.
+    """
+    return load_converted(data, Pixels(side, channels), seed=seed, ways=ways)
+
+
+def load_converted(data: str, convert: Converter | None, *, seed: int, ways: int) -> Splits:
+    """Like `load_classes`, with the rows that `convert` makes.
+
+    If it is `None`, the data must be embeddings in `.npz` files.
     """
     name, _, rest = data.partition(":")
+    if name == "celeb_a" and not Path(data).exists():
+        raise ValueError("celeb_a has no classes here: it is for camml-complete")
     if name == "tfds":
-        known = next((b for b in BENCHMARKS.values() if rest in (b.tfds, b.name)), None)
-        if known:
-            return _benchmark(known, "", side, channels)
+        if known := next((b for b in BENCHMARKS.values() if rest in (b.tfds, b.name)), None):
+            return _benchmark(known, "", _needed(convert, data))
         builder = tfds.prepared(rest)
         if "label" not in builder.info.features:
             raise ValueError(f"the TFDS data set {rest!r} has no feature called label")
-        return _split_at_random(tfds.images(builder, list(builder.info.splits), side), seed, ways)
-    if name in BENCHMARKS and (rest or not Path(data).exists()):
-        return _benchmark(BENCHMARKS[name], rest, side, channels)
-
-    splits = _own_splits(_existing(data), side, channels)
+        splits = {"": tfds.images(builder, list(builder.info.splits), _needed(convert, data))}
+    elif name in BENCHMARKS and (rest or not Path(data).exists()):
+        return _benchmark(BENCHMARKS[name], rest, _needed(convert, data))
+    elif data in BENCHMARKS and convert and (found := _namesake(BENCHMARKS[data], convert)):
+        return found
+    else:
+        splits = _own_splits(files.existing(data), convert, labelled=True)
     if "" in splits:
-        return _split_at_random(splits[""], seed, ways)
-    for (a, first), (b, second) in itertools.combinations(splits.items(), 2):
-        if shared := sorted({*first.names} & {*second.names}):
-            raise ValueError(
-                f"the class {shared[0]!r} is in both the {a} and the {b} split of {data}: "
-                "few-shot splits must not share classes"
-            )
+        parts = split_classes(splits[""].names, seed, ways)
+        return {split: _keep(splits[""], {n: n for n in names}) for split, names in parts.items()}
+    layouts.check_disjoint({split: found.names for split, found in splits.items()}, data)
     return splits
 
 
 def load_pictures(data: str, side: int, seed: int = 0) -> dict[str, np.ndarray]:
-    """Returns images without labels, in the data's own splits or else divided 80:10:10."""
-    if data.startswith("tfds:") or (data == "celeb_a" and not Path(data).exists()):
+    """Returns images without labels, in the data's own splits or else divided 80:10:10.
+
+    Args:
+        data: A path, `celeb_a`, `celeb_a:PATH` or `tfds:NAME`.
+        side: The images' side in pixels.
+        seed: Decides the split of data that has none.
+
+    Returns:
+        `uint8 [n, side, side, 3]` for each split.
+    """
+    pixels, (name, _, rest) = Pixels(side, 3), data.partition(":")
+    if name == "celeb_a" and rest:
+        splits = _celeb_a(files.existing(rest), pixels)
+    elif files.stem(Path(data).name) == celeb_a.ALIGNED and _partitions_beside(Path(data)):
+        splits = _celeb_a(files.existing(data), pixels)
+    elif name == "tfds" or (data == "celeb_a" and not Path(data).exists()):
         builder = tfds.prepared(data.removeprefix("tfds:"))
-        own = {_SPLIT_NAMES[name]: [name] for name in builder.info.splits if name in _SPLIT_NAMES}
+        own = {layouts.WORDS[n]: [n] for n in builder.info.splits if n in layouts.WORDS}
         own = own if len(own) == len(SPLITS) else {"": list(builder.info.splits)}
-        splits = {split: tfds.images(builder, names, side) for split, names in own.items()}
+        splits = {s: tfds.images(builder, n, pixels, labelled=False) for s, n in own.items()}
     else:
-        splits = _own_splits(_existing(data), side, 3, labelled=False)
+        splits = _own_splits(files.existing(data), pixels, labelled=False)
     if "" not in splits:
-        return {
-            split: found.images[found.labels >= 0] if found.labels.min() < 0 else found.images
-            for split, found in splits.items()
-        }
+        return {split: found.images for split, found in splits.items()}
     images = splits[""].images
     if len(images) < len(SPLITS):
         raise ValueError(f"{data} has {len(images)} images, and three splits need at least 3")
@@ -73,159 +98,176 @@ def load_pictures(data: str, side: int, seed: int = 0) -> dict[str, np.ndarray]:
     return {split: images[np.sort(part)] for split, part in zip(SPLITS, parts, strict=True)}
 
 
-def _existing(data: str) -> Path:
-    if not data:
-        raise ValueError("no data was given: set --data")
-    if not (path := Path(data).expanduser()).exists():
-        raise FileNotFoundError(f"{data} does not exist")
-    return path
+def folder_entries(path: Path, labelled: bool = True) -> list[Entry]:
+    """Lists the images of a folder or an archive, each labelled by its class's folder."""
+    return layouts.entries(files.opened(files.existing(path)), labelled)[0]
 
 
-def _benchmark(benchmark: Benchmark, path: str, side: int, channels: int) -> dict[str, ImageSet]:
-    benchmark = benchmark._replace(
-        side=side or benchmark.side, channels=channels or benchmark.channels
-    )
+def _needed(convert: Converter | None, data: object) -> Converter:
+    if convert is None:
+        raise ValueError(f"{data} holds images, not embeddings: name a model, as in hf:NAME")
+    return convert
+
+
+def _benchmark(benchmark: Benchmark, path: str, convert: Converter) -> Splits:
+    if isinstance(convert, Pixels):
+        convert = Pixels(convert.side or benchmark.side, convert.channels or benchmark.channels)
     if path:
-        root = _existing(path)
-
-        def entries() -> list[Entry]:
-            # Omniglot comes as two archives, and mini-ImageNet often as three.
-            inner = [p for p in sorted(root.glob("*")) if p.name.lower().endswith(files.ARCHIVES)]
-            whole = root.is_file() or not inner or any(p.is_dir() for p in root.iterdir())
-            listed = [
-                file for part in ([root] if whole else inner) for file in files.everything(part)
-            ]
-            if not (found := benchmark.entries(listed)):
-                raise ValueError(f"{path} has no images of {benchmark.name}'s classes")
-            return found
-
-        state = files.fingerprint(root)
-        found = cache.decoded(
-            (root.resolve(), benchmark), state, entries, benchmark.side, benchmark.channels
+        root = files.existing(path)
+        found = cache.stored(
+            (root.resolve(), benchmark),
+            files.fingerprint(root),
+            lambda: benchmark.entries(files.opened(root)),
+            convert,
         )
     elif benchmark.tfds:
-        found = tfds.images(
-            tfds.prepared(benchmark.tfds), ["train", "test"], benchmark.side, benchmark
-        )
+        found = tfds.images(tfds.prepared(benchmark.tfds), benchmark.parts, convert, benchmark)
     else:
         raise ValueError(f"TFDS lacks {benchmark.name}: give --data={benchmark.name}:PATH")
     present, splits = {*found.names}, {}
     for split, names in benchmark.splits.items():
-        if missing := [name for name in names if name not in present]:
-            if len(missing) < len(names):
-                raise ValueError(f"{benchmark.name}'s {split} class {missing[0]!r} has no images")
-            continue
-        splits[split] = _keep(found, {name: name for name in names})
+        missing = [name for name in names if name not in present]
+        if not missing:
+            splits[split] = _keep(found, {name: name for name in names})
+        elif len(missing) < len(names):
+            raise ValueError(
+                f"{benchmark.name}'s {split} class {missing[0]!r} has no images: add them, "
+                f"or give --data={Path(path).absolute()} to read the data as your own"
+            )
     return splits
 
 
-def _own_splits(path: Path, side: int, channels: int, labelled: bool = True) -> dict[str, ImageSet]:
-    """Returns the splits in a folder or archive, or everything under the name ''."""
-    children = collections.defaultdict(list)
-    for child in sorted(path.iterdir()) if path.is_dir() else []:
-        stem, _, suffix = child.name.lower().partition(".")
-        if stem in _SPLIT_NAMES and (child.is_dir() or f".{suffix}" in (".npz", *files.ARCHIVES)):
-            children[_SPLIT_NAMES[stem]].append(child)
-    if twice := next((found for found in children.values() if len(found) > 1), None):
-        raise ValueError(f"{twice[0]} and {twice[1]} are the same split: remove one")
-    if children:
-        splits = {
-            split: _read(children[split][0], side, channels, labelled)
-            for split in SPLITS
-            if split in children
-        }
-        if len({found.images.shape[1:] for found in splits.values()}) > 1:
-            return _own_splits(path, side or cache.DEFAULT_SIDE, channels or 3, labelled)
-        return splits
-
-    found = _read(path, side, channels, labelled)
-    inside: dict[str, dict[str, str]] = collections.defaultdict(dict)
-    for name in found.names:
-        first, _, rest = name.partition("/")
-        inside[_SPLIT_NAMES.get(first.lower(), "")][name] = rest
-    return (
-        {"": found}
-        if "" in inside
-        else {split: _keep(found, names) for split, names in inside.items()}
-    )
+def _namesake(benchmark: Benchmark, convert: Converter) -> Splits | None:
+    """Reads a folder that has a benchmark's name as that benchmark, unless it is something else."""
+    name = benchmark.name
+    if len(layouts.splits(files.opened(Path(name)))) == len(SPLITS):
+        own = _own_splits(Path(name), convert, labelled=True)
+        for split, standard in benchmark.splits.items():
+            if {*map(benchmark.class_of, own[split].names)} - {None, *standard}:
+                raise ValueError(
+                    f"the folder {name} has other splits than the benchmark of that name: give "
+                    f"--data={name}:{name} for the standard ones, or --data=./{name} for its own"
+                )
+        return None
+    try:
+        return _benchmark(benchmark, name, convert)
+    except NotTheBenchmark:
+        _log.warning("The folder %s is not the benchmark of that name: reading it as yours", name)
+        return None
 
 
-def _read(path: Path, side: int, channels: int, labelled: bool) -> ImageSet:
-    if path.suffix.lower() != ".npz":
-        entries = functools.partial(folder_entries, path, labelled)
-        return cache.decoded(
-            (path.resolve(), labelled), files.fingerprint(path), entries, side, channels or 3
+def _partitions_beside(path: Path) -> list[Path]:
+    parent = path.expanduser().resolve().parent
+    return [parent / name for name in celeb_a.PARTITIONS if (parent / name).is_file()]
+
+
+def _celeb_a(path: Path, convert: Converter) -> Splits:
+    beside = _partitions_beside(path)
+
+    def entries() -> list[Entry]:
+        found = list(files.walk(files.opened(path)))
+        inside = [file for _, file in found if file.name in celeb_a.PARTITIONS]
+        if not (lists := inside or [files.on_disk(str(p)) for p in beside]):
+            raise ValueError(f"CelebA's splits need {celeb_a.PARTITIONS[0]}: put it in {path}")
+        return celeb_a.entries(found, lists[0])
+
+    state = [files.fingerprint(part) for part in [path, *beside]]
+    return _divided(cache.stored((path.resolve(), "celeb_a"), state, entries, convert))
+
+
+def _own_splits(path: Path, convert: Converter | None, labelled: bool) -> Splits:
+    """Returns the splits in a folder, an archive or an `.npz` file, or all of it under ''."""
+    if _is_npz(path):
+        found = _read_npz(path, convert, labelled)
+        if all(name.partition("/")[0].lower() in SPLITS and "/" in name for name in found.names):
+            return _divided(found)
+        layouts.check_classes(found.names, path)
+        return {"": found}
+
+    # An archive is not even opened if the cache has it.
+    parts = functools.cache(lambda: layouts.splits(files.opened(path), labelled))
+    paths = {split: Path(part.location) for split, part in parts().items()} if path.is_dir() else {}
+    splits = {s: _read_npz(part, convert, labelled) for s, part in paths.items() if _is_npz(part)}
+    _check_numbering(splits, paths)
+
+    def entries() -> list[Entry]:
+        if not labelled and "" in parts():
+            found = list(files.walk(parts()[""]))  # type: ignore[arg-type]
+            if lists := [file for _, file in found if file.name in celeb_a.PARTITIONS]:
+                return celeb_a.entries(found, lists[0])
+        rest = {split: part for split, part in parts().items() if split not in splits}
+        return layouts.split_entries(rest, labelled, path)
+
+    if rest := [part for split, part in (paths or {"": path}).items() if split not in splits]:
+        state = [files.fingerprint(part, documents=not labelled) for part in rest]
+        source = path.resolve(), labelled
+        splits |= _divided(cache.stored(source, state, entries, _needed(convert, path)))
+    if len(shapes := {found.images.shape[1:] for found in splits.values()}) > 1:
+        if not isinstance(convert, Pixels):
+            raise ValueError(f"the splits of {path} differ in width, {shapes}: embed them alike")
+        alike = Pixels(convert.side or cache.DEFAULT_SIDE, convert.channels or 3)
+        return _own_splits(path, alike, labelled)
+    return {split: splits[split] for split in ("", *SPLITS) if split in splits}
+
+
+def _is_npz(path: Path) -> bool:
+    return path.suffix.lower() == ".npz" and not path.is_dir()
+
+
+def _check_numbering(splits: Splits, paths: Mapping[str, Path]) -> None:
+    """Refuses the usual pair of files that hold other images of the same numbered classes."""
+    numbers = {s: [n.removeprefix(paths[s].name) for n in splits[s].names] for s in splits}
+    if (
+        "train" in numbers
+        and numbers["train"] == numbers.get("test")
+        and numbers["train"][0][:1] == ":"
+    ):
+        raise ValueError(
+            f"{paths['train']} and {paths['test']} have the same labels, which may be the same "
+            "classes: if they are not, give each file its `class_names`"
         )
-    found = _read_npz(path, labelled)
-    height, width, depth = found.images.shape[1:]
-    if height == width == (side or width) and depth == (channels or depth) and depth in (1, 3):
-        return found
 
-    def resized() -> list[Entry]:
+
+def _read_npz(path: Path, convert: Converter | None, labelled: bool) -> ImageSet:
+    held = npz.keys(path)
+    if not isinstance(convert, Pixels) and "images" not in held:
+        return arrays.embeddings(path)
+    if convert is None and {*arrays.EMBEDDINGS} & {*held}:
+        return arrays.embeddings(path)
+    convert, found = _needed(convert, path), arrays.images(path, labelled)
+    if isinstance(convert, Pixels):
+        height, width, depth = found.images.shape[1:]
+        convert = Pixels(convert.side, convert.channels or (1 if depth == 1 else 3))
+        if height == width == (convert.side or width) and depth == convert.channels:
+            return found
+
+    def entries() -> list[Entry]:
+        read = found.images.__getitem__
         return [
-            Entry(
-                found.names[label],
-                f"{path}[{i:09}]",
-                functools.partial(found.images.__getitem__, i),
-            )
+            Entry(found.names[label], f"{path}[{i:09}]", functools.partial(read, i))
             for i, label in enumerate(found.labels)
         ]
 
-    channels = channels or (1 if depth == 1 else 3)
-    return cache.decoded(path.resolve(), files.fingerprint(path), resized, side, channels)
+    return cache.stored((path.resolve(), labelled), files.fingerprint(path), entries, convert)
 
 
-def folder_entries(path: Path, labelled: bool = True) -> list[Entry]:
-    """Labels each image by its folder, nested or not, less any folders that wrap them all."""
-    found = files.images(files.everything(path))
-    if not found:
-        raise ValueError(f"{path} holds no images")
-    folders = [file.parts[:-1] for file in found]
-    wrapping = len(Path(os.path.commonpath(["/".join(parts) for parts in {*folders}])).parts)
-    if labelled and (loose := next((f for f in found if len(f.parts) == wrapping + 1), None)):
-        if wrapping == 0 or len({*folders}) > 1:
-            raise ValueError(f"{loose.location} is not in a class's folder")
-        wrapping -= 1
-    return [Entry("/".join(file.parts[wrapping:-1]), file.location, file.read) for file in found]
-
-
-def _read_npz(path: Path, labelled: bool) -> ImageSet:
-    try:
-        with np.load(path, allow_pickle=False) as stored:
-            images = stored["images"]
-            labels = stored["labels"] if labelled else np.zeros(len(images), int)
-            names = stored["class_names"] if labelled and "class_names" in stored else None
-    except (KeyError, ValueError, OSError, EOFError, zipfile.BadZipFile) as error:
-        raise ValueError(
-            f"{path} is not an .npz file of plain `images` and `labels`: {error}"
-        ) from None
-    images = images[..., None] if images.ndim == 3 else images
-    if images.dtype != np.uint8 or images.ndim != 4 or images.shape[3] > 4 or not images.size:
-        raise ValueError(
-            f"{path}: `images` must be uint8 [n, h, w, channels], not {images.dtype} {images.shape}"
-        )
-    if labels.shape != images.shape[:1]:
-        raise ValueError(f"{path} has {len(images)} images, but `labels` has shape {labels.shape}")
-    values, indices = np.unique(labels, return_inverse=True)
-    digests = cache.digests(images)
-    if names is None:  # numbers may start again in each split, so they say nothing of overlap
-        prefix = f"{path.name}:" if labels.dtype.kind in "iuf" else ""
-        return ImageSet(images, indices, [f"{prefix}{value}" for value in values], digests)
-    if labels.dtype.kind not in "iu" or values[0] < 0 or values[-1] >= len(names):
-        raise ValueError(f"{path}: `labels` must be indices into the {len(names)} `class_names`")
-    return ImageSet(images, indices, names[values].astype(str).tolist(), digests)
+def _divided(found: ImageSet) -> Splits:
+    """Separates the splits of images that are labelled `SPLIT/CLASS`."""
+    renamed: dict[str, dict[str, str]] = collections.defaultdict(dict)
+    for name in found.names:
+        split, _, rest = name.partition("/")
+        renamed[split.lower()][name] = rest
+    return {split: _keep(found, renamed[split]) for split in ("", *SPLITS) if split in renamed}
 
 
 def _keep(found: ImageSet, renamed: Mapping[str, str]) -> ImageSet:
     """Keeps some classes. A large set stays in its memory map, with the other images unlabelled."""
     number = {name: i for i, name in enumerate(renamed)}
     labels = np.array([number.get(name, -1) for name in found.names])[found.labels]
-    rows = np.flatnonzero(labels >= 0)
-    if len(rows) * found.images[0].nbytes > RESIDENT_BYTES:
-        return ImageSet(found.images, labels, list(renamed.values()), found.digests)
+    kept = np.flatnonzero(labels >= 0)
+    rows: slice | np.ndarray = kept
+    if kept[-1] - kept[0] + 1 == len(kept):
+        rows = slice(kept[0], kept[-1] + 1)
+    elif len(kept) * found.images[0].nbytes > RESIDENT_BYTES:
+        rows = slice(None)
     return ImageSet(found.images[rows], labels[rows], list(renamed.values()), found.digests[rows])
-
-
-def _split_at_random(found: ImageSet, seed: int, ways: int) -> dict[str, ImageSet]:
-    parts = split_classes(found.names, seed, ways)
-    return {split: _keep(found, {name: name for name in names}) for split, names in parts.items()}

@@ -10,6 +10,7 @@ import functools
 import logging
 import os
 import re
+import unicodedata
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -18,7 +19,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from numpy.typing import DTypeLike
 
-from camml_jax.data import class_key, delimited, numerals
+from camml_jax.data import class_key, delimited, files, numerals
 
 _GAP_WORDS = r"? NA na N/A n/a #N/A <NA> NaN nan NAN NaT None none NONE Null null NULL \N"
 GAPS = frozenset(["", *_GAP_WORDS.split()])
@@ -193,7 +194,7 @@ def read(path: str | os.PathLike, required: Sequence[str]) -> Table:
 
     Raises:
         ValueError: If a column is missing, a quotation is not closed, or a row has more cells
-            than the header.
+            than the header or holds the totals of the others.
     """
     path = _existing(path)
     if path.suffix.lower() in (".parquet", ".pq"):
@@ -206,6 +207,7 @@ def read(path: str | os.PathLike, required: Sequence[str]) -> Table:
         table = table.headed()
     for name in required:
         table.index(name)
+    _refuse_totals(table)
     return table
 
 
@@ -241,9 +243,7 @@ def read_rows(path: str | os.PathLike) -> Table:
 
 
 def _existing(name: str | os.PathLike) -> Path:
-    if not (path := Path(name).expanduser()).exists():
-        raise FileNotFoundError(f"{name} does not exist")
-    if path.is_dir():
+    if (path := files.existing(name)).is_dir():
         raise ValueError(f"{name} is a folder: name the table's file")
     return path
 
@@ -297,6 +297,10 @@ def _encoded(cells: pa.Array) -> tuple[np.ndarray, pa.Array]:
     """Returns each cell's code and the distinct texts, of which the first is empty."""
     raw = cells.dictionary_encode()
     trimmed = pc.utf8_trim_whitespace(raw.dictionary)
+    foreign = pc.invert(pc.string_is_ascii(trimmed))
+    # Not by Arrow, of which some versions decompose accents when asked to compose them.
+    composed = [unicodedata.normalize("NFC", text) for text in trimmed.filter(foreign).to_pylist()]
+    trimmed = pc.replace_with_mask(trimmed, foreign, pa.array(composed, cells.type))
     texts = pa.concat_arrays([pa.array([""], cells.type), trimmed]).dictionary_encode()
     return texts.indices.to_numpy()[1:][raw.indices.to_numpy()], texts.dictionary
 
@@ -348,6 +352,14 @@ def _named(table: Table, header: list[str], find_row_numbers: bool = True) -> Ta
     return dataclasses.replace(table, names=list(names.values()), codes=codes)
 
 
+def _refuse_totals(table: Table) -> None:
+    last = table.texts.take(table.codes[-1:].ravel())
+    if len(table) > 1 and numerals.matches(last, r"(?i)((grand )?totals?|sum):?").any():
+        numbers = np.nan_to_num(table._numbers[0])[table.codes]
+        if (np.isclose(numbers[:-1].sum(0), numbers[-1], rtol=1e-3) & (numbers[-1] != 0)).any():
+            raise ValueError(f"{table.place(-1)} holds the totals of the other rows: remove it")
+
+
 def _read_parquet(path: Path) -> Table:
     from pyarrow import parquet  # slow to import
 
@@ -368,6 +380,6 @@ def _read_parquet(path: Path) -> Table:
             ) from None
     if not stored.num_rows:
         raise ValueError(f"{path} has no rows")
-    flat, texts = _encoded(pc.utf8_normalize(pa.concat_arrays(columns), "NFC"))
+    flat, texts = _encoded(pa.concat_arrays(columns))
     codes, lines = flat.reshape(len(columns), -1).T, np.arange(stored.num_rows) + 1
     return _named(Table(path, [], codes, texts, lines, ""), stored.column_names)

@@ -2,14 +2,13 @@ import io
 import os
 import pickle
 import shutil
-import tarfile
 
 import numpy as np
+import pillow_heif
 import pytest
-from PIL import Image
+from PIL import Image, ImageOps
 
 from camml_jax.data import cache, class_key, files, images, pictures
-from camml_jax.data.benchmarks import BENCHMARKS
 from tests.samples import class_folders, picture, save
 
 SHAPE = 16, 16, 3
@@ -54,6 +53,41 @@ def test_a_large_jpeg_matches_its_lossless_copy(box, size):
     copy = encoded(Image.open(io.BytesIO(saved)), exif=tags)
     found, expected = (pictures.decode(file, "photo", SHAPE, box) for file in (saved, copy))
     np.testing.assert_allclose(found.astype(int), expected, atol=3)
+
+
+def test_deep_pixels_are_scaled_from_the_range_that_holds_them():
+    grey = picture(0)[..., 0]
+    for values in np.float32(grey / 255), np.float32(grey), np.int32(grey), np.int32(grey) * 257:
+        found = pictures.decode(encoded(Image.fromarray(values), "TIFF"), "x", (16, 16, 1))
+        np.testing.assert_array_equal(found[..., 0], grey)
+    for values in (
+        np.int32(grey) * 10**6,
+        np.float32(grey) - 128,
+        np.float32(grey) / 99,
+        np.float32(grey) * np.nan,
+    ):
+        with pytest.raises(ValueError, match=r"x.tif .* its values run from"):
+            pictures.decode(encoded(Image.fromarray(values), "TIFF"), "x.tif", SHAPE)
+
+
+def test_a_phone_photograph():
+    photo = Image.fromarray(picture(0).repeat(4, 0).repeat(4, 1))
+    pillow_heif.from_pillow(photo).save(saved := io.BytesIO(), quality=-1, chroma=444)
+    found = pictures.decode(saved.getvalue(), "IMG_1.HEIC", (64, 64, 3))
+    np.testing.assert_allclose(found.astype(int), photo, atol=2)
+
+
+@pytest.mark.parametrize("orientation", range(1, 9))
+def test_every_orientation_survives_a_mistyped_tag(orientation):
+    tags = Image.Exif()
+    tags.update({0x0112: orientation, 0x010F: "maker"})
+    image = Image.fromarray(picture(0))
+    sound = encoded(image, "JPEG", exif=tags)
+    mistyped = sound.replace(b"\x01\x0f\x00\x02", b"\x01\x00\x00\x02")  # text for a width
+    assert mistyped != sound
+    for saved, clean in (mistyped, sound), [encoded(image, "TIFF", exif=tags)] * 2:
+        expected = ImageOps.exif_transpose(Image.open(io.BytesIO(clean)))
+        np.testing.assert_array_equal(pictures.decode(saved, "photo", SHAPE), expected)
 
 
 def assert_same(found, expected):
@@ -167,7 +201,7 @@ def test_faults_name_the_file(tmp_path, damage, message):
 def test_a_pickle_is_refused(tmp_path):
     (tmp_path / "data.pkl").write_bytes(pickle.dumps([1]))
     with pytest.raises(ValueError, match="is not a folder"):
-        files.everything(tmp_path / "data.pkl")
+        files.opened(tmp_path / "data.pkl")
 
 
 def test_unlabelled_pictures(tmp_path):
@@ -178,54 +212,26 @@ def test_unlabelled_pictures(tmp_path):
     assert len({image.tobytes() for part in splits.values() for image in part}) == 20
 
 
-@pytest.mark.parametrize(
-    ("name", "sizes"),
-    {
-        "mini_imagenet": [64, 16, 20],
-        "tiered_imagenet": [351, 97, 160],
-        "cifar_fs": [64, 16, 20],
-        "cub": [100, 50, 50],
-        "cub_gap": [100, 50, 50],
-        "cars": [98, 49, 49],
-        "omniglot": [1028, 172, 423],
-    }.items(),
-)
-def test_standard_splits_are_disjoint(name, sizes):
-    splits = BENCHMARKS[name].splits
-    assert [len(names) for names in splits.values()] == sizes
-    assert len({BENCHMARKS[name].class_of(c) for names in splits.values() for c in names}) == sum(
-        sizes
-    )
+def test_an_npz_keeps_its_classes_after_being_read_without_them(tmp_path):
+    np.savez(path := tmp_path / "a.npz", images=[*map(picture, range(15))], labels=range(15))
+    images.load_pictures(str(path), 8)
+    assert [len(s.names) for s in images.load_classes(str(path), 8, 3).values()] == [5, 5, 5]
 
 
-@pytest.mark.parametrize(
-    ("name", "layout"),
-    [
-        ("mini_imagenet", "images/{}00000005.jpg"),
-        ("tiered_imagenet", "tiered/test/{}/0.jpg"),
-        ("cars", "car_data/train/{}/0.jpg"),
-        ("omniglot", "images_evaluation/{}/0.png"),
-    ],
-)
-def test_benchmarks_from_their_usual_folders(tmp_path, name, layout):
-    classes = BENCHMARKS[name].splits["test"]
-    for c in classes:
-        save(tmp_path / layout.format(c.replace("/", "-") if name == "cars" else c), picture(0))
-    (test,) = images.load_classes(f"{name}:{tmp_path}", 16).values()
-    assert test.names == classes and sorted(test.labels) == [*range(len(classes))]
-    next(tmp_path.rglob("*.*g")).unlink()
-    with pytest.raises(ValueError, match="has no images"):
-        images.load_classes(f"{name}:{tmp_path}", 16)
+@pytest.mark.parametrize("labels", [[0, -1, 1, 2], [0, np.nan, 1, 2], [b"a", b"", b"b", b"c"]])
+def test_images_without_a_class_join_none(tmp_path, labels):
+    np.savez(tmp_path / "test.npz", images=[*map(picture, range(4))], labels=labels)
+    test = images.load_classes(str(tmp_path))["test"]
+    assert test.labels.tolist() == [0, 1, 2] and "'" not in test.names[0]
+    np.testing.assert_array_equal(test.images, [*map(picture, (0, 2, 3))])
 
 
-def test_cub_is_cropped_to_its_boxes(tmp_path):
-    root, classes = tmp_path / "CUB_200_2011", BENCHMARKS["cub"].splits["test"]
-    for c in classes:
-        save(root / "images" / c / "0.png", np.pad(picture(0), [(3, 9), (5, 1), (0, 0)]))
-    (root / "images.txt").write_text("".join(f"{i} {c}/0.png\n" for i, c in enumerate(classes)))
-    (root / "bounding_boxes.txt").write_text("".join(f"{i} 5.0 3.0 16.0 16.0\n" for i in range(50)))
-    with tarfile.open(tmp_path / "cub.tgz", "w:gz") as tar:
-        tar.add(root, root.name)
-    assert (
-        images.load_classes(f"cub:{tmp_path / 'cub.tgz'}", 16)["test"].images == picture(0)
-    ).all()
+def test_npz_files_that_are_refused(tmp_path):
+    for split in "train", "test":
+        np.savez(tmp_path / f"{split}.npz", images=[*map(picture, range(4))], labels=range(4))
+    with pytest.raises(ValueError, match="have the same labels"):
+        images.load_classes(str(tmp_path))
+    with (tmp_path / "test.npz").open("wb") as file:
+        np.save(file, picture(0))
+    with pytest.raises(ValueError, match=r"test.npz is not an .npz file.*numpy.savez"):
+        images.load_classes(str(tmp_path))

@@ -79,6 +79,7 @@ def test_what_is_skipped_is_logged_and_lines_still_count(write, caplog):
         ('a,b,c\n1,2,x\n3,4,"y\n5,6,z\n', "line 3: a quotation mark is not closed"),
         ('a,b,c\n1,2,"\n3,4,x\n5,6,"\n', "line 2: a quotation mark is not closed"),
         ("a,b\n1,2\n\n1,2,5\n", "line 4 has 3 cells, but the header has 2"),
+        ("c,a,b\nx,1,2\ny,3,4\nTotal,4,6\n", "line 4 holds the totals"),
         ("a,b,b\n1,2,3\n", "two columns called b"),
         ("Title\na,c\n1,2\n", "no header row with the columns a and b: the nearest is 'a,c'"),
         (b"PK\3\4\0\0", "is not plain text"),

@@ -18,7 +18,8 @@ tfds = pytest.importorskip("tensorflow_datasets")
 @pytest.fixture
 def serve(tmp_path, monkeypatch):
     """Answers each download with the file whose key is part of its URL."""
-    monkeypatch.setenv("TFDS_DATA_DIR", str(tmp_path / "tfds"))
+    # TFDS reads TFDS_DATA_DIR when it is imported, which has already happened.
+    monkeypatch.setattr(tfds.core.constants, "DATA_DIR", str(tmp_path / "tfds"))
     monkeypatch.setattr(tfds.core.utils.gcs_utils, "_is_gcs_disabled", True)
     manager, answers = tfds.download.DownloadManager, {}
 
@@ -116,6 +117,22 @@ def test_cars(tmp_path, serve):
         | {name: pack(tmp_path / name) for name in ("cars_train", "cars_test", "devkit")}
     )
     assert_classes_have_their_shades("cars")
+
+
+def test_unlabelled_images_and_another_file_format(tmp_path, serve):
+    (root := tmp_path / "stl10_binary").mkdir()
+    (root / "class_names.txt").write_text("\n".join("abcdefghij"))
+    for split in "train", "test", "unlabeled":
+        (root / f"{split}_X.bin").write_bytes(b"".join(shade(i, 96).tobytes() for i in range(10)))
+        (root / f"{split}_y.bin").write_bytes(bytes(range(1, 11)))
+    serve({"stl10": pack(root)})
+    splits = images.load_classes("tfds:stl10", 16, ways=2).values()
+    assert [n for found in splits for n in np.bincount(found.labels)] == [2] * 10
+
+    shutil.rmtree(tmp_path / "tfds" / "stl10")
+    tfds.builder("stl10", file_format="tfrecord").download_and_prepare()
+    with pytest.raises(ValueError, match="set TFDS_DATA_DIR to a new folder"):
+        images.load_classes("tfds:stl10", 16, ways=2)
 
 
 def test_celeb_a(tmp_path, serve):
