@@ -18,6 +18,7 @@ from camml_kernels.program import Program
 
 _THREADS = 128
 _PROGRAMS = 1056  # thread blocks to aim for: eight on each multiprocessor of an H100
+_ROUGH = {"tanh", "sin", "cos"}  # their approximate instructions can be wrong from the fourth digit
 
 
 class Tuning(NamedTuple):
@@ -73,7 +74,9 @@ def run(call: Call, *args: Array, interpret: bool = False) -> list[Array]:
             grid_names=("block",),
             kernel_name=program.name,
             compiler_params=plgpu.CompilerParams(
-                approx_math=True,
+                approx_math=not any(
+                    step.name in _ROUGH for step in tape.record(program).steps.values()
+                ),
                 unsafe_no_auto_barriers=True,  # no memory is both read and written
                 lowering_semantics=plgpu.LoweringSemantics.Lane,
             ),
@@ -117,6 +120,13 @@ class _Registers(NamedTuple):
     def spread(self, scalars: Array) -> Array:
         return self.place(lax.broadcast_in_dim(scalars, (self.tuning.block, self.width), (0,)))
 
+    def sum(self, terms: Array, columns: int) -> Array:
+        """Leaves out the padding after `columns`, which a formula may have made anything of."""
+        if columns < self.width:
+            column = self.place(lax.broadcasted_iota(np.int32, terms.shape, 1))
+            terms = jnp.where(column < columns, terms, 0)
+        return terms.sum(-1, terms.dtype)
+
     def load(self, ref: Any) -> Array:
         if self.interpret:
             return ref[...]
@@ -156,6 +166,7 @@ def _kernel(
     def fetch(visit: Array | int) -> dict[int, Array]:
         return {i: registers.load(window(i, first_row(visit))) for i in streamed}
 
+    total_of = functools.partial(registers.sum, columns=program.width)
     fixed = {i: registers.load(window(i, 0)) for i in range(inputs) if shared[i]}
 
     def step(visit: Array, carry: tuple) -> tuple:
@@ -163,7 +174,9 @@ def _kernel(
         queue = [*queue, fetch(visit + prefetch)]
         loaded = queue.pop(0)
         args = [(fixed | loaded)[i].astype(program.dtype) for i in range(inputs)]
-        results = tape.replay(program, args, spread=registers.spread, sqrt=_sqrt)
+        results = tape.replay(
+            program, args, spread=registers.spread, reduce_sum=total_of, sqrt=_sqrt
+        )
         for i, result in enumerate(results, inputs):
             if not shared[i]:
                 registers.store(window(i, first_row(visit)), result.astype(refs[i].dtype))
@@ -188,4 +201,4 @@ def _divmod(x: Array, y: int) -> tuple[Array, Array]:
 
 def _sqrt(x: Array) -> Array:
     """Mosaic GPU has no square root before JAX 0.11."""
-    return x * lax.rsqrt(jnp.maximum(x, jnp.finfo(x.dtype).tiny))
+    return jnp.where((jnp.abs(x) < jnp.finfo(x.dtype).tiny) | (x == np.inf), x, x * lax.rsqrt(x))

@@ -11,15 +11,24 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jax import Array
 from jax.extend import core
 from jax.interpreters import ad, batching, mlir
+from jax.typing import ArrayLike, DTypeLike
 
 from camml_kernels import dispatch
 from camml_kernels.call import Call
 from camml_kernels.dispatch import Implementation
-from camml_kernels.program import Program, merge, negate, select, tangent, transpose
+from camml_kernels.program import (
+    Program,
+    Shape,
+    merge,
+    negate,
+    require_floating,
+    select,
+    tangent,
+    transpose,
+)
 
 rows_p = core.Primitive("map_rows")
 rows_p.multiple_results = True
@@ -27,24 +36,58 @@ rows_p.multiple_results = True
 
 def map_rows(
     program: Program,
-    *args: Array,
-    dtype: np.dtype | None = None,
+    *args: ArrayLike,
+    dtype: DTypeLike | None = None,
     implementation: Implementation = "auto",
 ) -> list[Array]:
-    """Applies a program over the arguments' leading axes, which broadcast.
+    """Applies a program to every row of its arguments, in one fused pass.
 
-    Arguments may have any floating dtype. Results have `dtype`, by default the program's.
+    It works under `jit`, `vmap`, and derivatives of any order and mode, which are fused as well.
+
+    Args:
+        program: The result of `trace`.
+        *args: A real array for each of the program's inputs: `[..., width]` for a vector and
+            `[...]` for a scalar. The leading axes broadcast against each other.
+        dtype: The floating dtype of the results, by default the one that the program computes in.
+        implementation: `"auto"` runs a kernel where the table of measurements shows one to be
+            right and faster, and otherwise XLA. `"xla"` and `"pallas"` force the choice, and
+            `"interpret"` emulates the kernel on any device.
+
+    Returns:
+        A list with each of the formula's results, over the broadcast leading axes.
+
+    Raises:
+        ValueError: If the arguments do not fit the program, if the formula uses more than
+            `trace` allows, or if `"pallas"` cannot run on this device.
     """
     if implementation not in dispatch.IMPLEMENTATIONS:
         raise ValueError(
             f"implementation must be one of {dispatch.IMPLEMENTATIONS}, not {implementation!r}"
         )
-    rows = list(zip(args, program.inputs, strict=True))
+    dtype = jax.dtypes.canonicalize_dtype(program.dtype if dtype is None else dtype)
+    require_floating(program.name, dtype)
+    rows = _paired(program, [jnp.asarray(arg) for arg in args])
     batch = jnp.broadcast_shapes(*(arg.shape[: arg.ndim - len(row)] for arg, row in rows))
     aligned = [jnp.expand_dims(arg, range(len(batch) + len(row) - arg.ndim)) for arg, row in rows]
     count = len(program.outputs)
-    call = Call(program, batch, (batch,) * count, (np.dtype(dtype or program.dtype),) * count)
+    call = Call(program, batch, (batch,) * count, (dtype,) * count)
     return rows_p.bind(*aligned, call=call, implementation=implementation)
+
+
+def _paired(program: Program, args: Sequence[Array]) -> list[tuple[Array, Shape]]:
+    """Pairs each argument with the shape of its rows, once it is known to have such rows."""
+    if len(args) != len(program.inputs):
+        raise ValueError(f"`{program.name}` takes {len(program.inputs)} arguments, not {len(args)}")
+    rows = list(zip(args, program.inputs, strict=True))
+    for number, (arg, row) in enumerate(rows, 1):
+        if jnp.iscomplexobj(arg):
+            raise ValueError(f"argument {number} of `{program.name}` must be real, not {arg.dtype}")
+        if row and arg.shape[-1:] != row:
+            raise ValueError(
+                f"argument {number} of `{program.name}` has shape {arg.shape}, but the program was "
+                f"traced for [..., {program.width}]: trace it again for another width"
+            )
+    return rows
 
 
 @functools.partial(jax.jit, static_argnames=("call", "implementation"))

@@ -1,7 +1,6 @@
 """Flattens a row program to straight-line code, which back ends replay on many rows at once."""
 
 import functools
-import re
 from collections.abc import Callable, Container, Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -11,6 +10,7 @@ import numpy as np
 from jax import Array, lax
 from jax.extend import core
 
+from camml_kernels import language
 from camml_kernels.program import Program
 
 Operand = int | np.generic  # a position on the tape, or a constant
@@ -22,6 +22,7 @@ class Step(NamedTuple):
     run: Rule
     operands: tuple[Operand, ...]
     params: Mapping | None = None  # those bound in `run`, which tell equal steps from others
+    native: bool = True  # whether it computes in the program's dtype alone
 
     @property
     def sources(self) -> list[int]:
@@ -29,7 +30,11 @@ class Step(NamedTuple):
 
 
 class Tape(NamedTuple):
-    """The inputs hold the first positions. Steps are elementwise, `spread` or `reduce_sum`."""
+    """The inputs hold the first positions. Steps are elementwise, `spread` or `reduce_sum`.
+
+    A `spread` is only ever an output, or an operand beside a true vector. So a back end may leave
+    it one element wide, to broadcast.
+    """
 
     steps: dict[int, Step]
     vectors: set[int]
@@ -41,19 +46,13 @@ _IDENTITIES = {"stop_gradient", "copy"}
 # Autodiff emits these, and Mosaic GPU does not lower them.
 _REWRITES: dict[str, Rule] = {
     "add_any": lax.add,
-    "integer_pow": lambda x, y: x**y if y > 0 else (1 / x) ** -y,
+    "integer_pow": lambda x, y: x**y if y >= 0 else (1 / x) ** -y,
 }
 
 
 def _jaxpr(program: Program) -> Any:
     rows = (jax.ShapeDtypeStruct(shape, program.dtype) for shape in program.inputs)
     return jax.make_jaxpr(program.function)(*rows)
-
-
-def _is_elementwise(eqn: Any) -> bool:
-    reshaped = {var.aval.shape for var in eqn.invars} - {(), eqn.outvars[0].aval.shape}
-    along_an_axis = any(re.match("axis|axes|dimension", name) for name in eqn.params)
-    return not (reshaped or along_an_axis or eqn.primitive.multiple_results)
 
 
 class Recorder:
@@ -64,10 +63,14 @@ class Recorder:
         self.steps: dict[int, Step] = {}
         self.vectors = {position for position, shape in enumerate(program.inputs) if shape}
         self._first = len(program.inputs)
-        self._positions: dict[str, int] = {}
+        self._positions: dict[tuple, int] = {}
 
     def emit(self, step: Step, vector: bool) -> int:
-        key = repr((step.name, step.operands, step.params or None))
+        if vector and all(map(self._is_spread, step.sources)) and step.name != "spread":
+            scalar = step._replace(operands=tuple(map(self._unspread, step.operands)))
+            return self._spread(self.emit(scalar, vector=False))
+        operands = (o if isinstance(o, int) else (o.dtype, o.tobytes()) for o in step.operands)
+        key = step.name, *operands, repr(step.params or None)
         if key not in self._positions:
             position = self._positions[key] = self._first + len(self.steps)
             self.steps[position] = step
@@ -75,17 +78,32 @@ class Recorder:
                 self.vectors.add(position)
         return self._positions[key]
 
+    def _is_spread(self, position: int) -> bool:
+        return position in self.steps and self.steps[position].name == "spread"
+
+    def _unspread(self, operand: Operand) -> Operand:
+        return self.steps[operand].sources[0] if isinstance(operand, int) else operand
+
+    def _spread(self, scalar: int) -> int:
+        return self.emit(Step("spread", lambda x: x[..., None], (scalar,)), vector=True)
+
     def spread(self, operand: Operand) -> Operand:
         if not isinstance(operand, int) or operand in self.vectors:
             return operand
-        return self.emit(Step("spread", lambda x: x[..., None], (operand,)), vector=True)
+        return self._spread(operand)
 
-    def sum(self, vector: Operand) -> int:
-        return self.emit(Step("reduce_sum", lambda x: x.sum(-1), (vector,)), vector=False)
+    def sum(self, vector: Operand, native: bool = True) -> int:
+        if isinstance(vector, int) and self._is_spread(vector):
+            width = self.program.width
+            step = Step("times_width", lambda x: x * width, (self._unspread(vector),))
+        else:
+            step = Step("reduce_sum", lambda x: x.sum(-1, x.dtype), (vector,), native=native)
+        return self.emit(step, vector=False)
 
     def inline(self, closed: Any, args: Sequence[Operand]) -> list[Operand]:
         jaxpr = closed.jaxpr
-        env = dict(zip(jaxpr.invars, args, strict=True))
+        constants = [language.constant(self.program, value) for value in closed.consts]
+        env = dict(zip([*jaxpr.constvars, *jaxpr.invars], [*constants, *args], strict=True))
 
         def read(var: Any) -> Operand:
             aval = var.aval
@@ -96,13 +114,14 @@ class Recorder:
             if eqn.primitive.name in _CALLS:
                 results = self.inline(eqn.params[_CALLS[eqn.primitive.name]], operands)
             elif eqn.primitive.name == "map_rows":
-                results = self.inline(_jaxpr(eqn.params["call"].program), operands)
+                results = self.inline(_jaxpr(language.nested(self.program, eqn)), operands)
             else:
                 results = [self.operation(eqn, operands)]
             env.update(zip(eqn.outvars, results, strict=True))
         return [read(var) for var in jaxpr.outvars]
 
     def operation(self, eqn: Any, operands: list[Operand]) -> Operand:
+        language.check(self.program, eqn)
         name, result = eqn.primitive.name, eqn.outvars[0].aval
         if name == "broadcast_in_dim":
             return self.spread(operands[0]) if result.shape else operands[0]
@@ -110,11 +129,6 @@ class Recorder:
             return operands[0]
         if name in _IDENTITIES or (name == "reduce_sum" and not eqn.params["axes"]):
             return operands[0]
-        if name != "reduce_sum" and not _is_elementwise(eqn):
-            raise ValueError(
-                f"`{self.program.name}` uses `{name}`, but a formula may use only elementwise "
-                "arithmetic and sums of whole vectors: write an inner product as sum(x * y)"
-            )
         run = functools.partial(_REWRITES.get(name, eqn.primitive.bind), **eqn.params)
         if not any(isinstance(operand, int) for operand in operands):
             with jax.ensure_compile_time_eval():
@@ -122,17 +136,19 @@ class Recorder:
                     np.full(v.aval.shape, c) for v, c in zip(eqn.invars, operands, strict=True)
                 )
                 return np.asarray(run(*filled)).flat[0]
+        native = all(var.aval.dtype == self.program.dtype for var in (*eqn.invars, *eqn.outvars))
         if name == "reduce_sum":
-            return self.sum(operands[0])
+            return self.sum(operands[0], native)
         if result.shape:
             operands = [self.spread(operand) for operand in operands]
-        return self.emit(Step(name, run, tuple(operands), eqn.params), bool(result.shape))
+        return self.emit(Step(name, run, tuple(operands), eqn.params, native), bool(result.shape))
 
     def position(self, operand: Operand, vector: bool) -> int:
         """Puts a constant result on the tape, so that back ends see only arrays."""
         if isinstance(operand, int):
             return operand
-        source = min(self.vectors) if vector else min(set(range(self._first)) - self.vectors)
+        alike = [i for i in range(self._first) if (i in self.vectors) == vector]
+        source = alike[0] if alike else self._spread(0) if vector else self.sum(0)
         return self.emit(
             Step("fill", lambda x, c: jnp.where(x > 0, c, c), (source, operand)), vector
         )
@@ -167,7 +183,7 @@ def ancestors(tape: Tape, wanted: Sequence[int], within: Container[int]) -> set[
 
 def apply(step: Step, values: Mapping[int, Array], rule: Rule | None = None) -> Array:
     operands: list = [values[o] if isinstance(o, int) else o for o in step.operands]
-    if step.name == "select_n":  # other primitives broadcast by themselves
+    if step.name in ("select_n", "clamp"):  # other primitives broadcast by themselves
         operands = list(jnp.broadcast_arrays(*operands))
     return (rule or step.run)(*operands)
 

@@ -34,7 +34,11 @@ class _Collector:
         if operand not in self._translated:
             step = self.old.steps[operand]
             if step.name == "reduce_sum":
-                self._translated[operand] = self._total(step.sources[0])
+                self._translated[operand] = (
+                    self._total(step.sources[0])
+                    if step.native
+                    else self.new.sum(self.translate(step.sources[0]), native=False)
+                )
             elif operand in self.old.vectors:
                 self._translated[operand] = self._combine(self.terms(operand).items())
             else:
@@ -49,9 +53,11 @@ class _Collector:
     def _linear_parts(self, position: int) -> list[tuple[int, Operand]]:
         """The old vectors that a linear step adds up, with their new factors."""
         step = self.old.steps.get(position)
-        if step and step.name in _SIGNS and len(step.sources) == len(step.operands):
+        if step is None or not step.native:
+            return []
+        if step.name in _SIGNS and len(step.sources) == len(step.operands):
             return [(v, self.one * s) for v, s in zip(step.sources, _SIGNS[step.name], strict=True)]
-        if step and step.name == "mul":
+        if step.name == "mul":
             if len(step.sources) == 1:
                 return [(step.sources[0], c) for c in step.operands if not isinstance(c, int)]
             for vector, other in step.sources, step.sources[::-1]:
@@ -74,15 +80,20 @@ class _Collector:
 
     def _total(self, position: int) -> Operand:
         """The sum of a vector's elements."""
-        if parts := self._linear_parts(position):
+        parts = self._linear_parts(position)
+        # A difference of inputs is exact where it is small, and that of their sums would not be.
+        if len(parts) == 1 or (parts and not any(self._is_given(part) for part, _ in parts)):
             return self._combine((self._total(part), factor) for part, factor in parts)
-        if (step := self.old.steps.get(position)) and step.name == "mul":
+        if (step := self.old.steps.get(position)) and step.name == "mul" and step.native:
             few, many = sorted(map(self.terms, step.sources), key=len)
             if len(few) == 1:  # expanding both sides would square any cancellation
                 ((vector, factor),) = few.items()
                 inner = ((self.new.sum(self._apply("mul", vector, v)), c) for v, c in many.items())
                 return self._apply("mul", factor, self._combine(inner))
         return self.new.sum(self.translate(position))
+
+    def _is_given(self, position: int) -> bool:
+        return position not in self.old.steps or self.old.steps[position].name == "spread"
 
     def _combine(self, pairs: Iterable[tuple[Operand, Operand]]) -> Operand:
         """Sums the products of pairs on the new tape."""
