@@ -1,149 +1,77 @@
-"""Checks every kernel against float64, and times kernels and meta-steps beside PyTorch.
+"""Tunes the kernels, and compares them and whole meta-steps with their floors and PyTorch.
 
-    python -m benchmarks.gpu_check [--small] [--out gpu_check.json]
+    python -m benchmarks.gpu_check [--small] [--parts kernels steps] [--out runs/gpu_check.json]
 
-Jobs compile side by side, then take the GPU one at a time. `--small` rehearses on a CPU, with
-the kernels interpreted. Exits 1 if a kernel is wrong or a job fails.
+It updates the same table as `camml-tune`, so the steps then run by their defaults. `--small`
+rehearses on a CPU, with the kernels interpreted. Exits 1 if a kernel is wrong or a job fails.
 """
 
 import argparse
-import functools
-import inspect
 import json
 import multiprocessing
 import os
-import secrets
 import sys
+import time
 from pathlib import Path
 
 import jax
 import jax.numpy as jnp
-import numpy as np
-from jax import lax
 
+import camml_kernels
 from benchmarks import operations, timing
-from camml_jax.runs import runtime
+from camml_experiments.tuning import measure, pool
+from camml_experiments.tuning.command import OPERATIONS, SIZES
+from camml_experiments.tuning.trial import ORDERS, Trial
+from camml_kernels import table
 
-KERNELS = "rebase", "expmap", "logmap", "expmap0", "logmap0", "dist"
-SHAPES = (16, 4), (8, 5), (8, 10), (10, 10), (4, 32), (16, 40)
-# Kernel, shape and log2 of the elements. 2²⁶ are 256 MiB, five times an H100's L2 cache.
-LARGE = [("rebase", shape, 26) for shape in SHAPES] + [
-    (name, SHAPES[0], 26) for name in KERNELS[1:]
-]
-SMALLER = [
-    (name, shape, size) for name in KERNELS for shape, size in ((SHAPES[0], 14), (SHAPES[-1], 20))
-]
+SHAPES = (16, 4), (8, 5), (10, 10), (4, 32), (16, 40)  # the papers' factors, and their width
 MODELS = {"conv4": {"meta_batch": 4}, "resnet12": {"meta_batch": 1}}
-TOLERANCES = {"float32": 1e-5, "bfloat16": 2e-2}
+MODEL_WIDTHS = 4, 10, 20, 40
+LARGE = SIZES[-1]  # 256 MiB, five times an H100's L2 cache
+TUNING_SECONDS = 400
 
 
-def kernel(name, small):
-    return operations.ours(name, implementation="interpret" if small else "pallas")
+def tuned(trials, small):
+    """Returns the outcome of each trial, or of only the first in a rehearsal."""
+    if small:
+        trials = [trials[0]._replace(sizes=SIZES[:1], implementation="interpret")]
+    ended = dict(measure.tune(trials, time.monotonic() + TUNING_SECONDS, pool.capacity()))
+    return {trial: ended.get(trial, {"fault": "time ran out"}) for trial in trials}
 
 
-def timed_inputs(name, shape, size, small):
-    """An odd number of rows, with base points and curvatures shared as in a layer."""
-    return operations.inputs(
-        name, 2 ** (12 if small else size) // np.prod(shape) + 1, *shape, shared=True
-    )
+def label(name, shape, order):
+    return f"{name} {shape[0]}x{shape[1]} {order}"
 
 
-def label(name, shape, size, order):
-    return f"2^{size} {name} {shape[0]}x{shape[1]} {order}"
+def copy_rate(small):
+    array = jnp.ones(SIZES[0] if small else LARGE)
+    return 2 * array.nbytes / timing.seconds(lambda: jnp.negative(array), budget=0.2)
 
 
-def accuracy(small, name):
-    rows = []
-    cases = [(shape, "float32") for shape in (*SHAPES, (3, 42))] + [
-        (SHAPES[0], "bfloat16"),
-        (SHAPES[3], "bfloat16"),
+def kernels(small):
+    """Every kernel's error against float64, and its speed on the largest arrays."""
+    trials = [
+        Trial(name, "float32", width, SIZES, factors=factors)
+        for factors, width in SHAPES
+        for name in OPERATIONS
     ]
-    for shape, dtype in cases[:1] if small else cases:
-        *vectors, k = operations.inputs(
-            name, 77 if small else 20_011, *shape, True, secrets.randbits(32)
-        )
-        args = (
-            *(jnp.asarray(v, dtype) for v in vectors[:-1]),
-            jnp.asarray(2 * vectors[-1], dtype),
-            jnp.asarray(k),
-        )
-        errors = {}
-        ours = operations.jax_orders(kernel(name, small), args)
-        exact = operations.jax_orders(operations.ours(name, implementation="xla"), args)
-        for order, (f, given), (truth, _) in zip(operations.ORDERS, ours, exact, strict=True):
-            results = jax.device_get(jax.tree.leaves(jax.jit(f)(*given)))
-            with jax.enable_x64():
-                truths = jax.tree.leaves(
-                    jax.jit(truth)(*jax.tree.map(lambda a: np.asarray(a, float), given))
-                )
-            pairs = [
-                (np.asarray(r, float), np.asarray(t)) for r, t in zip(results, truths, strict=True)
-            ]
-            errors[order] = float(
-                np.max([np.linalg.norm(r - t) / np.linalg.norm(t) for r, t in pairs])
-            )
-        worst = float(np.max([*errors.values()]))
-        rows.append(
-            {
-                "check": name,
-                "shape": shape,
-                "dtype": dtype,
-                "passed": worst < TOLERANCES[dtype],
-                **errors,
-            }
-        )
-    return lambda: rows
-
-
-def repeated(function, count):
-    """Runs it many times in one call, since launching a small one takes longer than its work."""
-
-    def run(*args):
-        def again(_, scale):  # a new curvature each time, so that the work stays in the loop
-            return function(*jax.tree.map(lambda a: a * scale if a.ndim == 1 else a, args)), None
-
-        zeros = jax.tree.map(jnp.zeros_like, jax.eval_shape(function, *args))
-        return lax.scan(again, zeros, jnp.linspace(0.9, 1, count))[0]
-
-    return run if count > 1 else function
-
-
-def kernel_times(small, *cases):
-    from camml_jax import geometry
-
-    runs, inputs = {}, {}
-    for name, shape, size in cases:
-        args, count = timed_inputs(name, shape, size, small), 1 if size > 20 else 100
-        forms = {"pallas": kernel(name, small), "xla": operations.ours(name, implementation="xla")}
-        if count == 1:  # the bare formula under JAX's own autodiff is a second XLA form
-            formula = jax.vmap(inspect.unwrap(getattr(geometry, name)))
-            forms["autodiff"] = jax.vmap(formula, [None] * (len(args) - 2) + [0, None])
-        for form, function in forms.items():
-            for order, (f, given) in zip(
-                operations.ORDERS, operations.jax_orders(function, args), strict=True
-            ):
-                inputs[job := label(name, shape, size, order)] = given, count
-                runs.setdefault(job, {})[form] = runtime.compiled(repeated(f, count), *given)[0]
-
-    def measure():
-        for job, (given, count) in inputs.items():
-            given, row = jax.device_put(given), {"job": job}
-            for form, run in runs[job].items():
-                row[f"{form} ms"] = (
-                    1e3 * timing.seconds(functools.partial(run, *given), budget=0.05) / count
-                )
-            if count == 1:
-                array = max(jax.tree.leaves(given), key=jnp.size)
-                rate = (
-                    2
-                    * array.nbytes
-                    / timing.seconds(functools.partial(jnp.negative, array), budget=0.05)
-                )
-                moved = sum(a.nbytes for a in jax.tree.leaves((given, runs[job]["pallas"](*given))))
-                row |= {"copy GB/s": rate / 1e9, "% of copy": 1e5 * moved / row["pallas ms"] / rate}
+    # A padded width and half precision, at a size that says little about their speed.
+    trials += [Trial(name, "float32", 42, SIZES[:1], factors=3) for name in OPERATIONS]
+    trials += [Trial(name, "bfloat16", 4, SIZES[:1], factors=16) for name in OPERATIONS]
+    outcomes, rate = tuned(trials, small), copy_rate(small)
+    for trial, outcome in outcomes.items():
+        name = trial.operation if trial.dtype == "float32" else f"{trial.operation} {trial.dtype}"
+        times = {row["order"]: row for row in outcome.get("times", [])}  # keeps the largest size
+        for order in ORDERS:
+            row = {"job": label(name, (trial.factors, trial.width), order)}
+            row["error"] = outcome.get("errors", {}).get(order, "")
+            if "fault" in outcome:
+                row["fault"] = outcome["fault"]
+            elif small or times[order]["elements"] == LARGE:
+                row["ms"], row["xla ms"] = 1e3 * times[order]["kernel"], 1e3 * times[order]["xla"]
+                row["% of copy"] = 100 * times[order]["bytes"] / times[order]["kernel"] / rate
             yield row
-
-    return measure
+    yield {"job": "copy", "GB/s": rate / 1e9}
 
 
 def torch_wait(small):
@@ -152,62 +80,60 @@ def torch_wait(small):
     return lambda _: small or torch.cuda.synchronize()
 
 
-def geoopt_times(small, cases, compiling):
+def geoopt_times(small, names, compiling):
     os.environ["PYTORCH_JIT"] = str(int(not compiling))  # torch.compile cannot see into TorchScript
     import torch
 
-    functions = {case: operations.geoopt(case[0]) for case in cases}
+    functions, (factors, width) = {name: operations.geoopt(name) for name in names}, SHAPES[0]
 
-    def runs(case):
-        arrays = timed_inputs(*case, small)
-        orders = operations.torch_orders(functions[case], arrays, "cpu" if small else "cuda")
+    def runs(name):
+        rows = (SIZES[0] if small else LARGE) // (factors * width) | 1
+        arrays = operations.inputs(name, rows, factors, width, shared=True)
+        orders = operations.torch_orders(functions[name], arrays, "cpu" if small else "cuda")
         # torch.compile has no second derivatives.
-        for order, run in zip(operations.ORDERS[: 2 if compiling else 3], orders, strict=False):
+        for order, run in zip(ORDERS[: 2 if compiling else 3], orders, strict=False):
             run(), run()  # these compile, or let TorchScript specialise
-            yield label(*case, order), run
+            yield label(name, SHAPES[0], order), run
 
-    for case in cases if compiling else ():
-        functions[case] = torch.compile(functions[case], dynamic=False)
-        list(runs(case))
+    for name in names if compiling else ():
+        functions[name] = torch.compile(functions[name], dynamic=False)
+        list(runs(name))
         torch.cuda.empty_cache()
 
-    def measure():
+    def rows():
         column = "torch.compile ms" if compiling else "geoopt ms"
-        for case in cases:
-            for job, run in runs(case):
+        for name in names:
+            for job, run in runs(name):
                 yield {"job": job, column: 1e3 * timing.seconds(run, torch_wait(small), 0.1)}
 
-    return measure
+    return rows
 
 
-def step_settings(small, backbone, method):
+def peers(small):
+    """The same operations in geoopt, compiled and then eager, which needs the most memory."""
+    names = OPERATIONS[1:2] if small else OPERATIONS
+    jobs = [(geoopt_times, [name], True) for name in names] + [(geoopt_times, names, False)]
+    return run_together(jobs, small)
+
+
+def step_settings(small, backbone, method, **changes):
     from benchmarks import steps
 
-    sizes = (
-        {"width": 32, "inner_steps": 1, "queries": 1, "meta_batch": 1}
-        if small
-        else MODELS[backbone]
-    )
-    return steps.like_pytorch(
-        backbone=backbone, method=method, implementation="xla" if small else "pallas", **sizes
-    ), (
-        16,
-        16,
-        3,
-    ) if small else (84, 84, 3)
+    tiny = {"width": 32, "inner_steps": 1, "queries": 1, "meta_batch": 1}
+    changes |= tiny if small else MODELS[backbone]
+    side = 16 if small else 84
+    return steps.like_pytorch(backbone=backbone, method=method, **changes), (side, side, 3)
 
 
-def our_step(small, backbone, method):
+def our_step(small, backbone, method, implementation):
     from benchmarks import steps
 
-    step = steps.Step(*step_settings(small, backbone, method), repeats=2)
-    return lambda: [
-        {
-            "job": f"{backbone} {method} step",
-            "pallas ms": 1e3 * step.seconds(0.5),
-            "compile s": step.compile_seconds,
-        }
-    ]
+    settings = step_settings(small, backbone, method, implementation=implementation)
+    step, row = steps.Step(*settings, repeats=2), {"job": f"{backbone} {method} step"}
+    if implementation != "auto":
+        return lambda: [row | {f"{implementation} ms": 1e3 * step.seconds()}]
+    row |= {"runs": camml_kernels.implementation_of(step.run), "compile s": step.compile_seconds}
+    return lambda: [row | {"ms": 1e3 * step.seconds()}]
 
 
 def pytorch_steps(small, cases):
@@ -217,25 +143,41 @@ def pytorch_steps(small, cases):
 
     torch.backends.cudnn.benchmark = True
 
-    def measure():
+    def rows():
         for backbone, method in cases:
-            step = torch_steps.meta_step(
-                *step_settings(small, backbone, method), "cpu" if small else "cuda"
-            )
+            settings = step_settings(small, backbone, method)
+            step = torch_steps.meta_step(*settings, "cpu" if small else "cuda")
             step(), step()
-            yield {
-                "job": f"{backbone} {method} step",
-                "geoopt ms": 1e3 * timing.seconds(step, torch_wait(small), 0.7),
-            }
+            seconds = timing.seconds(step, torch_wait(small), 0.7)
+            yield {"job": f"{backbone} {method} step", "geoopt ms": 1e3 * seconds}
 
-    return measure
+    return rows
+
+
+def meta_steps(small):
+    """Whole steps by their defaults, CAML's with either implementation forced, and PyTorch's."""
+    known = table.read(table.path())
+    needed = [Trial("rebase", "float32", width, SIZES) for width in MODEL_WIDTHS]
+    if not small:
+        tuned([trial for trial in needed if not known.get(measure.key(trial))], small)
+    backbones = list(MODELS)[: 1 if small else None]
+    models = [(backbone, method) for backbone in backbones for method in ("maml", "caml")]
+    jobs = [(our_step, *model, "auto") for model in models]
+    if not small:
+        jobs += [(our_step, name, "caml", how) for name in backbones for how in ("xla", "pallas")]
+    rows = merged(run_together([*jobs, (pytorch_steps, models)], small))
+    for backbone in backbones:
+        maml, caml = (rows.get(f"{backbone} {method} step", {}) for method in ("maml", "caml"))
+        if "ms" in maml and "ms" in caml:
+            caml["MAML steps"] = caml["ms"] / maml["ms"]
+    return rows.values()
 
 
 def work(job, small, pipe):
-    measure = job[0](small, *job[1:])
+    rows = job[0](small, *job[1:])
     pipe.send("ready")
     pipe.recv()
-    pipe.send(list(measure()))
+    pipe.send(list(rows()))
     os._exit(0)  # tearing down a GPU context takes seconds
 
 
@@ -254,61 +196,46 @@ def run_together(jobs, small):
             pipe.send(pipe.recv())
             results += pipe.recv()
         except (EOFError, OSError):
-            results.append({"check": f"{job[0].__name__}{job[1:]}", "passed": False})
+            results.append({"job": f"{job[0].__name__}{job[1:]}", "fault": "failed"})
         worker.join()
     return results
 
 
+def merged(rows):
+    """Joins the rows of each job, and adds our speed-up where geoopt's time is there too."""
+    jobs = {}
+    for row in rows:
+        jobs.setdefault(row["job"], {}).update(row)
+    for row in jobs.values():
+        if "ms" in row and "geoopt ms" in row:
+            row["over geoopt"] = row["geoopt ms"] / row["ms"]
+    return jobs
+
+
 def main():
+    parts = {"kernels": kernels, "steps": meta_steps, "peers": peers}
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--small", action="store_true")
-    parser.add_argument("--only", default="", help="run the jobs whose description holds this")
+    parser.add_argument("--parts", nargs="+", choices=parts, default=list(parts))
     parser.add_argument("--out", type=Path, default=Path("runs/gpu_check.json"))
     options = parser.parse_args()
     os.environ["XLA_PYTHON_CLIENT_PREALLOCATE"] = "false"
     if not options.small and jax.default_backend() != "gpu":
         sys.exit("error: JAX sees no GPU. Install the cuda extra, or rehearse with --small.")
 
-    cut = slice(1 if options.small else None)
-    models = [(backbone, method) for backbone in list(MODELS)[cut] for method in ("maml", "caml")]
-    first = [(our_step, *model) for model in models] + [(accuracy, name) for name in KERNELS[cut]]
-    first += [(geoopt_times, [(name, SHAPES[0], 26)], True) for name in KERNELS[cut]]
-    second = [(kernel_times, case) for case in LARGE[cut]]
-    second += [(kernel_times, *SMALLER[i : i + 3][cut]) for i in range(0, len(SMALLER), 3)][cut]
-    # PyTorch's eager jobs come last, when the others have freed their memory.
-    second += [(geoopt_times, LARGE[cut], False), (pytorch_steps, models)]
-    results = []
-    for wave in first, second:  # together they would not fit in 80 GB
-        wanted = [job for job in wave if options.only in f"{job[0].__name__}{job[1:]}"]
-        results += run_together(wanted, options.small)
-
-    checks, times = [row for row in results if "check" in row], {}
-    for row in sorted((row for row in results if "job" in row), key=len, reverse=True):
-        times.setdefault(row["job"], {}).update(row)
-    device = jax.devices()[0].device_kind
+    rows, report = [], {"device": jax.devices()[0].device_kind, "jax": jax.__version__}
     options.out.parent.mkdir(parents=True, exist_ok=True)
-    options.out.write_text(
-        json.dumps(
-            {
-                "device": device,
-                "jax": jax.__version__,
-                "checks": checks,
-                "times": [*times.values()],
-            },
-            indent=1,
-        )
-    )
-    timing.table([times[job] for job in sorted(times)])
-    for dtype in TOLERANCES:
-        errors = [
-            row[order] for row in checks if row.get("dtype") == dtype for order in operations.ORDERS
-        ]
-        print(
-            f"{dtype}: {len(errors)} comparisons with float64,",
-            f"worst error {np.max(errors, initial=0):.1e}",
-        )
-    failed = [row for row in checks if not row["passed"]]
-    print(device, *failed or ["all checks passed"], sep="\n")
+    for part in options.parts:  # each is saved as it ends, in case the next is cut short
+        rows = list(merged([*rows, *parts[part](options.small)]).values())
+        report |= {"rows": rows, "table": json.loads(table.dumps(table.read(table.path())))}
+        options.out.write_text(json.dumps(report, indent=1))
+    for is_step in False, True:
+        if group := [row for row in rows if row["job"].endswith("step") == is_step]:
+            timing.table(group)
+    if shares := [(row["% of copy"], row["job"]) for row in rows if "% of copy" in row]:
+        print("The least share of the copy rate is {:.0f}%, for {}.".format(*min(shares)))
+    failed = [f"{row['job']}: {row['fault']}" for row in rows if "fault" in row]
+    print(report["device"], *failed or ["all checks passed"], sep="\n")
     sys.exit(bool(failed))
 
 

@@ -16,8 +16,9 @@ import jax
 from jax.experimental import topologies
 
 from benchmarks import operations, timing
-from benchmarks.gpu_check import KERNELS, SHAPES
-from camml_kernels import dispatch
+from benchmarks.gpu_check import SHAPES
+from camml_experiments.tuning.command import OPERATIONS
+from camml_kernels import cards
 
 CARDS = {"H100": 9, "A100": 8}
 
@@ -77,11 +78,11 @@ def main():
     jax.config.update("jax_platforms", "cpu")
     rows = []
     for card, major in CARDS.items():
-        if major < dispatch.OLDEST_GPU:
+        if major < cards.OLDEST_GPU:
             print(f"Not checked: the {card} needs JAX 0.11.2 or later, and so Python 3.12.")
             continue
         gpu = absent_gpu(card, major)
-        for name in KERNELS:
+        for name in OPERATIONS:
             row = {"card": card, "kernel": name, "spilled bytes": 0}
             # A kernel's code depends on its width, and on the factors only through constants.
             for dim, factors in {dim: factors for factors, dim in SHAPES}.items():

@@ -17,9 +17,6 @@ Vector = Annotated[Array, "[..., dim]"]
 Scalar = Annotated[Array, "[...]"]
 Operation = Callable[..., Array]
 
-# Only these kernels have had their values checked on a GPU, so "auto" means XLA for the others.
-_CHECKED_KERNELS = "rebase", "expmap0"
-
 
 def prepare(
     vectors: Mapping[str, ArrayLike], scalars: Mapping[str, ArrayLike]
@@ -77,8 +74,6 @@ def rowwise(formula: Operation, *, has_kernel: bool = False) -> Operation:
     def operation(*args: ArrayLike, **kwargs: Any) -> Array:
         given = signature.bind(*args, **kwargs).arguments
         implementation = given.pop("implementation", "auto")
-        if implementation == "auto" and formula.__name__ not in _CHECKED_KERNELS:
-            implementation = "xla"
         named, dtype = prepare(
             {name: value for name, value in given.items() if is_vector[name]},
             {name: value for name, value in given.items() if not is_vector[name]},
@@ -88,9 +83,10 @@ def rowwise(formula: Operation, *, has_kernel: bool = False) -> Operation:
         if implementation in ("auto", "xla") and any(map(_has_sharded_type, arrays)):
             return _vectorized(formula, arrays, rows).astype(dtype)
         program = camml_kernels.trace(formula, rows, working_dtype(dtype))
-        return camml_kernels.map_rows(program, *arrays, dtype=dtype, implementation=implementation)[
-            0
-        ]
+        (result,) = camml_kernels.map_rows(
+            program, *arrays, dtype=dtype, implementation=implementation
+        )
+        return result
 
     operation.__signature__ = signature  # type: ignore[attr-defined]
     return jax.jit(operation, static_argnames="implementation" if has_kernel else ())

@@ -1,39 +1,39 @@
 """Chooses the back end for a call, once its platform and its size after `vmap` are known."""
 
 import functools
-from collections.abc import Callable
-from typing import Literal, get_args
+import re
+from collections.abc import Callable, Sequence
+from typing import Any, Literal, get_args
 
 import jax
 import numpy as np
 
-from camml_kernels import cpu, xla
+from camml_kernels import cards, cpu, folding, table, xla
 from camml_kernels.call import Call
 
 Implementation = Literal["auto", "xla", "pallas", "interpret"]
+"""How a call runs: see `map_rows`."""
 IMPLEMENTATIONS = get_args(Implementation)
+"""The values of `Implementation`, as a tuple."""
 
-# Where the kernels were run, found right and measured faster than XLA: see docs/kernels.md.
-_MEASURED_CARDS = ("H100",)
-_MEASURED_WIDTHS = range(4, 41)
-_FEWEST_ELEMENTS = 2**26
-
-# Earlier versions of Mosaic put an H100's instruction in every kernel, and abort on an A100.
-OLDEST_GPU = 8.0 if jax.__version_info__ >= (0, 11, 2) else 9.0
 _WIDEST_ROW = 4096
 _MOST_ELEMENTS = 2**31 - 1  # kernels index with 32 bits
+_KERNEL_CALL = re.compile(r'(custom_call @|custom_call_target=")(mosaic_gpu|tpu_custom_call)')
 
 
 def choose(
-    call: Call, implementation: Implementation, platform: str, partitioned: bool
+    call: Call, args: Sequence[Any], implementation: Implementation, platform: str, split: bool
 ) -> Callable:
-    """Returns `run(call, *args)`. `partitioned` says that XLA will split it over devices."""
+    """Returns `run(call, *args)`, given the arguments' types.
+
+    `split` says that XLA will divide the call among devices, which it cannot do to a kernel.
+    """
     if call.rows * call.program.width == 0:
         return xla.run
-    if implementation == "auto" and platform == "cuda" and not partitioned and _is_faster(call):
+    if implementation == "auto" and platform == "cuda" and not split and _is_faster(call, args):
         implementation = "pallas"
     if implementation in ("auto", "xla"):
-        return cpu.run if platform == "cpu" and not partitioned else xla.run
+        return cpu.run if platform == "cpu" and not split else xla.run
     if implementation == "pallas" and (obstacle := _obstacle(call, platform)):
         raise ValueError(
             f'implementation="pallas" cannot run {call.program.name}: {obstacle}. '
@@ -46,30 +46,35 @@ def choose(
     return functools.partial(backend.run, interpret=implementation == "interpret")
 
 
-def _gpu() -> tuple[str, float]:
-    """Returns the target's name and compute capability, which may be unknown (infinite)."""
-    device = jax.sharding.get_abstract_mesh().abstract_device or jax.local_devices()[0]
-    return device.device_kind, float(getattr(device, "compute_capability", np.inf))
+def implementation_of(program: jax.stages.Compiled | jax.stages.Lowered) -> Implementation:
+    """Says what a compiled program really runs, whichever implementation was asked for.
+
+    Args:
+        program: The result of `jax.jit(f).lower(...)`, or of compiling that.
+
+    Returns:
+        `"pallas"` if it holds at least one GPU or TPU kernel, and otherwise `"xla"`.
+    """
+    return "pallas" if _KERNEL_CALL.search(program.as_text() or "") else "xla"
 
 
-def _is_faster(call: Call) -> bool:
-    return (
-        any(card in _gpu()[0] for card in _MEASURED_CARDS)
-        and all(dtype == np.float32 for dtype in call.dtypes)
-        and call.program.width in _MEASURED_WIDTHS
-        and call.rows * call.program.width >= _FEWEST_ELEMENTS
-        and not _obstacle(call, "cuda")
-    )
+def _is_faster(call: Call, args: Sequence[Any]) -> bool:
+    program = call.program
+    dtype = min((*(arg.dtype for arg in args), *call.dtypes), key=lambda dtype: dtype.itemsize)
+    card = cards.target().device_kind
+    key = table.Key(card, jax.__version__, program.operation, dtype.name, program.width)
+    if not table.favours_kernel(key, call.rows * program.width) or _obstacle(call, "cuda"):
+        return False
+    # Measurements say nothing of a pattern, such as all pairs, that a kernel must first expand.
+    shapes = [*(arg.shape for arg in args), *call.shapes]
+    return not folding.plan(call.batch, shapes, block=1).expands(shapes)
 
 
 def _obstacle(call: Call, platform: str) -> str | None:
     if platform not in ("cuda", "tpu"):
         return f"it needs an NVIDIA GPU or a TPU, and the platform is {platform}"
-    if platform == "cuda" and _gpu()[1] < OLDEST_GPU:
-        return (
-            "it needs compute capability 9.0, or 8.0 with JAX 0.11.2 or later, "
-            f"and the {_gpu()[0]} has {_gpu()[1]}"
-        )
+    if platform == "cuda" and (obstacle := cards.obstacle(cards.target())):
+        return obstacle
     if call.program.dtype != np.float32:
         return f"kernels compute in float32, not {call.program.dtype}"
     if call.program.width > _WIDEST_ROW:

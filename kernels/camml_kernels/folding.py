@@ -46,6 +46,10 @@ class Folding(NamedTuple):
         padded = self.rows > math.prod(self.batch[self.start :])  # padding must not enter a sum
         return math.prod(shape[repeats]) == 1 and not padded
 
+    def expands(self, shapes: Sequence[Shape]) -> bool:
+        """Whether any of these operands would have to be broadcast in memory."""
+        return not all(self.shares(s) or s[: len(self.batch)] == self.batch for s in shapes)
+
     def _once(self) -> Shape:
         return (
             *self.batch[: self.start],

@@ -10,19 +10,41 @@ from camml_kernels.program import Program
 _ELEMENTWISE = {
     "abs", "acos", "acosh", "add", "add_any", "and", "asin", "asinh", "atan", "atan2", "atanh",
     "bessel_i0e", "bessel_i1e", "bitcast_convert_type", "cbrt", "ceil", "clamp",
-    "convert_element_type", "copy", "cos", "cosh", "digamma", "div", "eq", "erf", "erf_inv", "erfc",
+    "convert_element_type", "cos", "cosh", "digamma", "div", "eq", "erf", "erf_inv", "erfc",
     "exp", "exp2", "expm1", "floor", "ge", "gt", "integer_pow", "is_finite", "le", "lgamma", "log",
     "log1p", "log2", "logistic", "lt", "max", "min", "mul", "ne", "neg", "nextafter", "not",
     "one_minus_square", "or", "polygamma", "pow", "reduce_precision", "rem", "round", "rsqrt",
     "select_n", "shift_left", "shift_right_arithmetic", "shift_right_logical", "sign", "sin",
-    "sinh", "sqrt", "square", "stop_gradient", "sub", "tan", "tanh", "xor",
+    "sinh", "sqrt", "square", "sub", "tan", "tanh", "xor",
 }  # fmt: skip
+_IDENTITIES = {
+    "convert_element_type",
+    "copy",
+    "pvary",
+    "reduce_sum",
+    "reshape",
+    "reshard",
+    "stop_gradient",
+}
+
+
+def is_identity(eqn: Any) -> bool:
+    """Whether an equation changes no number. Autodiff emits some just to name another mesh."""
+    name, types = (
+        eqn.primitive.name,
+        {(v.aval.shape, v.aval.dtype) for v in (*eqn.invars, *eqn.outvars)},
+    )
+    return name in _IDENTITIES and len(types) == 1
 
 
 def check(program: Program, eqn: Any) -> None:
     """Refuses an equation unless it is elementwise, spreads a scalar or sums a whole vector."""
     name = eqn.primitive.name
-    if name not in _ELEMENTWISE and name not in ("broadcast_in_dim", "reduce_sum"):
+    if (
+        name not in _ELEMENTWISE
+        and not is_identity(eqn)
+        and name not in ("broadcast_in_dim", "reduce_sum")
+    ):
         raise _refusal(program, f"`{name}`")
     for var in *eqn.invars, *eqn.outvars:
         if var.aval.shape not in ((), (program.width,)):

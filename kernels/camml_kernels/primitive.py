@@ -71,7 +71,17 @@ def map_rows(
     aligned = [jnp.expand_dims(arg, range(len(batch) + len(row) - arg.ndim)) for arg, row in rows]
     count = len(program.outputs)
     call = Call(program, batch, (batch,) * count, (dtype,) * count)
-    return rows_p.bind(*aligned, call=call, implementation=implementation)
+    return rows_p.bind(*_varying_alike(aligned), call=call, implementation=implementation)
+
+
+def _varying_alike(args: Sequence[Array]) -> list[Array]:
+    """In a checked `shard_map`, this is what sums a shared argument's gradient over the devices."""
+    own = [jax.typeof(arg).manual_axis_type.varying for arg in args]
+    every = frozenset().union(*own)
+    return [
+        arg if axes == every else jax.lax.pcast(arg, tuple(every - axes), to="varying")
+        for arg, axes in zip(args, own, strict=True)
+    ]
 
 
 def _paired(program: Program, args: Sequence[Array]) -> list[tuple[Array, Shape]]:
@@ -102,8 +112,12 @@ def _impl(*args: Array, **params: Any) -> list[Array]:
 
 
 @rows_p.def_abstract_eval
-def _abstract_eval(*_: Any, call: Call, implementation: Implementation) -> list:
-    return list(map(jax.core.ShapedArray, call.shapes, call.dtypes))
+def _abstract_eval(first: Any, *_: Any, call: Call, implementation: Implementation) -> list:
+    results = list(map(jax.core.ShapedArray, call.shapes, call.dtypes))
+    if not first.manual_axis_type.varying:
+        return results
+    sharding = jax.NamedSharding(first.sharding.mesh, jax.P())
+    return [r.update(sharding=sharding, manual_axis_type=first.manual_axis_type) for r in results]
 
 
 def _jvp(primals: Sequence, tangents: Sequence, *, call: Call, **params: Any) -> tuple:
@@ -142,9 +156,18 @@ def _batch(args: Sequence[Array], axes: Sequence, *, call: Call, **params: Any) 
     return rows_p.bind(*args, call=call, **params), [0] * len(leading)
 
 
+def _is_split(context: Any) -> bool:
+    """Whether XLA will divide the work among devices. `shard_map` has done so along its axes."""
+    if hasattr(context, "manual_axes"):
+        return any(
+            n > 1 for axis, n in context.mesh.shape.items() if axis not in context.manual_axes
+        )
+    return getattr(context, "num_devices", 1) > 1
+
+
 def _lower(platform: str, ctx: Any, *args: Any, call: Call, implementation: Implementation) -> Any:
-    partitioned = getattr(ctx.module_context.axis_context, "num_devices", 1) > 1
-    run = dispatch.choose(call, implementation, platform, partitioned)
+    split = _is_split(ctx.module_context.axis_context)
+    run = dispatch.choose(call, ctx.avals_in, implementation, platform, split)
     return mlir.lower_fun(functools.partial(run, call), multiple_results=True)(ctx, *args)
 
 

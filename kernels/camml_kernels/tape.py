@@ -42,7 +42,6 @@ class Tape(NamedTuple):
 
 
 _CALLS = {"jit": "jaxpr", "custom_jvp_call": "call_jaxpr"}
-_IDENTITIES = {"stop_gradient", "copy"}
 # Autodiff emits these, and Mosaic GPU does not lower them.
 _REWRITES: dict[str, Rule] = {
     "add_any": lax.add,
@@ -125,9 +124,7 @@ class Recorder:
         name, result = eqn.primitive.name, eqn.outvars[0].aval
         if name == "broadcast_in_dim":
             return self.spread(operands[0]) if result.shape else operands[0]
-        if name == "convert_element_type" and result.dtype == eqn.invars[0].aval.dtype:
-            return operands[0]
-        if name in _IDENTITIES or (name == "reduce_sum" and not eqn.params["axes"]):
+        if language.is_identity(eqn):
             return operands[0]
         run = functools.partial(_REWRITES.get(name, eqn.primitive.bind), **eqn.params)
         if not any(isinstance(operand, int) for operand in operands):

@@ -221,3 +221,15 @@ def test_a_formula_may_close_over_a_number_but_not_a_traced_one():
     assert scaled(jnp.float32(2)) == 6
     with pytest.raises(ValueError, match="pass it as an argument"):
         jax.grad(scaled)(2.0)
+
+
+def test_a_shared_arguments_gradient_is_summed_over_a_checked_shard_map():
+    scaled, mesh = (
+        fused(lambda x, c: x * x * c, [(3,), ()]),
+        jax.sharding.Mesh(jax.devices(), "rows"),
+    )
+    rows = jax.P("rows")
+    mapped = jax.shard_map(scaled, mesh=mesh, in_specs=(rows, jax.P()), out_specs=rows)
+    slope = jax.grad(lambda c: mapped(jnp.full((mesh.size, 3), 2.0), c)[0].sum())
+    assert "psum" in str(jax.make_jaxpr(slope)(1.0))
+    assert jax.jit(slope)(1.0) == 12 * mesh.size

@@ -1,8 +1,8 @@
 """One suite for every back end. On a GPU, run it with JAX_PLATFORMS=cuda to include the kernels."""
 
-import contextlib
 import functools
 import inspect
+import re
 
 import jax
 import jax.numpy as jnp
@@ -11,8 +11,9 @@ import pytest
 
 import camml_kernels
 from camml_jax import geometry
-from camml_kernels import cpu, dispatch, tpu, xla
+from camml_kernels import cpu, tpu, xla
 from camml_kernels.call import Call
+from tests.kernels.lowering import lowered
 
 KERNELS = ["expmap", "logmap", "expmap0", "logmap0", "rebase", "dist"]
 IMPLEMENTATIONS = ["xla", "pallas" if jax.default_backend() == "gpu" else "interpret"]
@@ -229,18 +230,6 @@ def test_the_other_back_ends(monkeypatch):
         assert_close(jax.jit(functools.partial(run, call))(*args), expected)
 
 
-@contextlib.contextmanager
-def targeting(kind, platform="gpu"):
-    device = jax.sharding.AbstractDevice(kind, 1 if platform == "tpu" else None, platform)
-    with jax.sharding.use_abstract_mesh(jax.sharding.AbstractMesh((), (), abstract_device=device)):
-        yield
-
-
-def lowered(f, *args, kind="NVIDIA H100", platform="cuda"):
-    with targeting(kind, platform.replace("cuda", "gpu")):
-        return jax.jit(f).trace(*args).lower(lowering_platforms=(platform,)).as_text()
-
-
 @pytest.mark.parametrize("name", KERNELS)
 @pytest.mark.parametrize(("factors", "dim", "dtype"), [(10, 10, "float32"), (16, 4, "bfloat16")])
 def test_every_kernel_lowers_for_cuda(name, factors, dim, dtype):
@@ -261,32 +250,21 @@ def test_every_kernel_lowers_for_tpu(name):
     assert text.count("tpu_custom_call") >= 2
 
 
-def test_auto_keeps_to_what_was_measured():
-    def uses_kernel(rows, dim, dtype="float32", **target):
-        v = jax.ShapeDtypeStruct((rows, dim), dtype)
-        return "mosaic_gpu" in lowered(geometry.expmap0, v, 1.0, **target)
-
-    assert uses_kernel(2**24, 4)
-    assert not uses_kernel(2**24, 4, kind="Tesla T4")
-    assert not uses_kernel(2**24, 4, "bfloat16")
-    assert not uses_kernel(2**16, 1600)
-    assert not uses_kernel(16, 4)
-    unchecked = lowered(geometry.logmap0, jax.ShapeDtypeStruct((2**24, 4), "float32"), 1.0)
-    assert "mosaic_gpu" not in unchecked
+def test_a_padded_row_lowers_for_cuda():
+    f = functools.partial(geometry.rebase, implementation="pallas")
+    assert "mosaic_gpu" in lowered(derivatives(f, 1), *arguments("rebase", 75, 3, 42))
 
 
-def test_forcing_a_kernel_where_it_cannot_run(float64):
-    forced = functools.partial(geometry.expmap0, implementation="pallas")
-    with pytest.raises(ValueError, match="needs an NVIDIA GPU or a TPU"):
-        jax.jit(forced).trace(np.ones(4, "float32"), 1.0).lower(lowering_platforms=("cpu",))
-    with pytest.raises(ValueError, match="not float64"):
-        lowered(forced, np.ones(4), 1.0)
+def test_wide_rows_keep_within_a_tpus_vector_memory():
+    def scoped_mib(name, dim, kind="TPU v6 lite"):
+        f = functools.partial(getattr(geometry, name), implementation="pallas")
+        text = lowered(f, *arguments(name, 2, 1, dim), kind=kind, platform="tpu")
+        asked = re.search(r"scoped_memory_configs.*?size\\22: ?(\d+)", text)
+        return asked and int(asked[1]) / 2**20
 
-
-@pytest.mark.parametrize("capability", ["7.5", "8.0"])
-def test_a_card_too_old_for_this_jax_is_refused(capability, monkeypatch):
-    monkeypatch.setattr(dispatch, "OLDEST_GPU", 9.0)
-    monkeypatch.setattr(jax.sharding.AbstractDevice, "compute_capability", capability, False)
-    forced = functools.partial(geometry.expmap0, implementation="pallas")
-    with pytest.raises(ValueError, match=f"needs compute capability .* has {capability}"):
-        lowered(forced, np.ones(4, "float32"), 1.0, kind=f"card {capability}")
+    # Two buffers each for 128 rows in and out take 8 MiB, where 512 rows would take 32.
+    assert tpu._fit(camml_kernels.trace(jnp.negative, [(4096,)], "float32"), False) == (128, None)
+    assert scoped_mib("rebase", 40) is None
+    assert 16 < scoped_mib("rebase", 4096) < 128
+    with pytest.raises(ValueError, match=r"rows of 4096 elements need \d+ MiB .* Use"):
+        scoped_mib("rebase", 4096, "TPU v4")

@@ -31,8 +31,7 @@ def run(call: Call, args: Sequence[Array]) -> list[Array]:
 def _plan(call: Call, shapes: Sequence[tuple[int, ...]]) -> folding.Folding | None:
     """Returns a folding if there is one that pays, and that broadcasts nothing in memory."""
     plan = folding.plan(call.batch, shapes, block=1)
-    whole = all(plan.shares(s) or s[: len(call.batch)] == call.batch for s in shapes)
-    if not whole or stages.temporaries(call.program) < call.program.width / 4:
+    if plan.expands(shapes) or stages.temporaries(call.program) < call.program.width / 4:
         return None
     periods = (plan.factors * n for n in range(1, LANES + 1) if plan.periods % n == 0)
     period = min(periods, key=_turns)
