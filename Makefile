@@ -20,14 +20,17 @@ format: .venv/dev
 	$(BIN)/ruff format .
 	$(BIN)/ruff check --fix .
 
-# In an environment of their own, because each notebook installs the package itself.
+# Colab's Python where there is one, on the PATH or under pyenv. Its pins also install on 3.11.
+COLAB_PYTHON ?= $(shell PYENV_VERSION=3.13 python3.13 -c 'import sys; print(sys.executable)' \
+	2>/dev/null || echo $(PYTHON))
+
+# From Colab's own packages each time, because each notebook installs camml-jax over them.
 notebooks:
-	$(PYTHON) -m venv .venv-notebooks
-	.venv-notebooks/bin/python $(INSTALL) nbclient ipykernel
+	$(COLAB_PYTHON) -m venv --clear .venv-notebooks
+	.venv-notebooks/bin/python $(INSTALL) --no-compile -r notebooks/colab.txt
 	rm -rf runs/notebooks
-	mkdir -p runs && cp -r notebooks runs/notebooks
-	PATH="$(CURDIR)/.venv-notebooks/bin:$$PATH" PIP_CONSTRAINT="$(CURDIR)/constraints.txt" \
-	CAMML_PACKAGE="$(CURDIR)" CAMML_SMALL=1 .venv-notebooks/bin/jupyter execute --inplace runs/notebooks/*.ipynb
+	mkdir -p runs/notebooks
+	PATH="$(CURDIR)/.venv-notebooks/bin:$$PATH" .venv-notebooks/bin/python notebooks/check.py runs/notebooks
 
 # The kernels on another JAX, as in: make test-jax JAX=0.12.2 PYTHON=python3.12
 test-jax:
