@@ -2,6 +2,20 @@
 
 from camml_jax.pretrained.backbone import DEFAULT, Backbone, load
 from camml_jax.pretrained.embedded import Embedded, FeatureSet, embed_classes
+from camml_jax.pretrained.labelling import Labeller, Predictions, classify
+from camml_jax.pretrained.nearest_mean import NearestMean
 from camml_jax.pretrained.vit import ViT
 
-__all__ = ["DEFAULT", "Backbone", "Embedded", "FeatureSet", "ViT", "embed_classes", "load"]
+__all__ = [
+    "DEFAULT",
+    "Backbone",
+    "Embedded",
+    "FeatureSet",
+    "Labeller",
+    "NearestMean",
+    "Predictions",
+    "ViT",
+    "classify",
+    "embed_classes",
+    "load",
+]

@@ -19,10 +19,11 @@ from camml_jax.pretrained import hub, weights
 from camml_jax.pretrained.preprocessing import Preprocessing
 from camml_jax.pretrained.vit import ViT
 
-DEFAULT = "hf:facebook/dinov2-small"
+DEFAULT = "hf:facebook/dinov2-with-registers-small"
 _LARGEST_SIDE = 1024
 _CPU_PATCHES = 512  # in one call, whose activations then stay in the cache
 _ACCELERATOR_PATCHES = 8192
+_MOST_AT_ONCE = 512
 _log = logging.getLogger(__name__)
 
 
@@ -60,9 +61,9 @@ class Backbone:
         return np.concatenate([np.zeros((0, 2 * self.network.width), np.float32), *parts])
 
     def batches(self, images: Iterable[pictures.Source]) -> Iterator[np.ndarray]:
-        """Yields preprocessed images, as many at a time as keep the device busy."""
-        count = 8 * _threads() * self._batch
-        return cache.decoded(map(pictures.entry, images), self.preprocessing.pixels, count)
+        """Yields preprocessed images, `images_at_once` at a time."""
+        entries = map(pictures.entry, images)
+        return cache.decoded(entries, self.preprocessing.pixels, self.images_at_once)
 
     def embed_pixels(self, pixels: np.ndarray) -> np.ndarray:
         """Returns the `features` of one of `batches`."""
@@ -71,6 +72,11 @@ class Backbone:
         with ThreadPoolExecutor(_threads()) as pool:
             parts = list(pool.map(lambda part: np.asarray(compiled(params, part)), padded))
         return np.concatenate(parts)[: len(pixels)]
+
+    @property
+    def images_at_once(self) -> int:
+        """How many images keep the device busy."""
+        return min(8 * _threads() * self._batch, _MOST_AT_ONCE)
 
     @property
     def _batch(self) -> int:

@@ -1,49 +1,135 @@
-"""camml-predict: labels images from a few labelled ones, with a run of camml-classify.
+"""camml-predict: labels images from a few labelled ones.
 
-Prints CSV with the columns path, label and probability.
+    camml-predict --support=birds --query=new_photos > labels.csv
+
+It needs no training: a pretrained model is downloaded the first time. With --workdir, it uses a
+run of camml-classify instead. It prints CSV with the columns path, label and probability.
 """
 
 import csv
+import itertools
+import logging
 import sys
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from absl import flags
 
 import camml_jax
 from camml_experiments import cli
 
+if TYPE_CHECKING:
+    from camml_experiments.contact_sheet import Ranking
+    from camml_jax.data.pictures import Entry
+    from camml_jax.data.queries import Queries
+
+_GROUPS = {
+    "Images": ["support", "query"],
+    "Output": ["top_k", "sheet"],
+    "Model": ["transductive", "backbone", "image_size", "workdir"],
+}
+_ON_THE_SHEET = 3  # labels, at least
+_log = logging.getLogger(__name__)
+
 
 def as_text(cell: str) -> str:
     """Keeps a spreadsheet from running a name as a formula."""
+    cell = cell.encode("utf-8", "backslashreplace").decode()  # a file's name may be any bytes
     return f"'{cell}" if cell.lstrip().startswith(("=", "+", "-", "@")) else cell
 
 
-def main(argv: Sequence[str]) -> None:
+def _flags() -> flags.FlagValues:
     values = flags.FlagValues()
-    flags.DEFINE_string("workdir", None, "The folder of a trained run.", values)
-    flags.DEFINE_string(
-        "support", None, "A folder or zip with a folder of images for each class.", values
+    for name, text in {
+        "support": "A folder, zip or tar with a folder of images for each class.",
+        "query": "The images to label: a folder, a zip, a tar or one image.",
+        "sheet": "An .html file in which to show the images, the least certain first.",
+        "backbone": "A DINOv2 or ViT, as hf:OWNER/MODEL or a folder. Default: DINOv2-small with "
+        "registers.",
+        "workdir": "The folder of a run of camml-classify, to use in place of a pretrained model.",
+    }.items():
+        flags.DEFINE_string(name, None, text, values)
+    flags.DEFINE_integer("top_k", 1, "How many labels to give each image.", 1, flag_values=values)
+    flags.DEFINE_integer(
+        "image_size",
+        None,
+        "The side of the images that the model sees. Default: its own.",
+        1,
+        flag_values=values,
     )
-    flags.DEFINE_string("query", None, "A folder or zip of images to label.", values)
-    cli.parse(values, argv, __doc__)
-    for name in "workdir", "support", "query":
-        if not values[name].value:
-            raise ValueError(f"--{name} is required")
+    flags.DEFINE_bool(
+        "transductive",
+        False,
+        "Let the queries inform each other, which helps if they are many.",
+        values,
+    )
+    return values
 
+
+def _by_a_run(values: flags.FlagValues, queries: "Queries") -> Iterator[tuple["Entry", "Ranking"]]:
     from camml_jax.data import images
-    from camml_jax.runs import runtime
 
     support = sorted(images.folder_entries(Path(values.support)), key=lambda entry: entry[:2])
-    queries = images.folder_entries(Path(values.query), labelled=False)
-    runtime.start()
-    labels, probabilities = camml_jax.load(values.workdir).classify(
-        support, [entry.label for entry in support], queries
+    entries = list(queries)
+    labels, probabilities = camml_jax.load(Path(values.workdir).expanduser()).classify(
+        support, [entry.label for entry in support], entries
     )
+    for entry, label, probability in zip(entries, labels, probabilities, strict=True):
+        yield entry, [(label, float(probability))]
+
+
+def _by_a_backbone(
+    values: flags.FlagValues, queries: "Queries"
+) -> Iterator[tuple["Entry", "Ranking"]]:
+    from camml_jax.pretrained import DEFAULT, labelling
+
+    labeller = labelling.Labeller(
+        values.support, values.backbone or DEFAULT, values.image_size or 0
+    )
+    if len(held_out := labeller.classifier.held_out):
+        right, count = held_out.sum(), len(held_out)
+        _log.info(
+            "Leave-one-out accuracy on the support set: %.0f%% (%d of %d)",
+            100 * right / count,
+            right,
+            count,
+        )
+    else:
+        _log.info("No leave-one-out accuracy: that needs two examples of a class.")
+    shown = max(values.top_k, _ON_THE_SHEET)
+    for entry, probabilities in labeller.label(queries, values.transductive):
+        yield entry, labelling.ranked(probabilities, labeller.classes, shown)
+
+
+def main(argv: Sequence[str]) -> None:
+    cli.parse(values := _flags(), argv, __doc__, groups=_GROUPS)
+    for name in "support", "query":
+        if not values[name].value:
+            raise ValueError(f"--{name} is required")
+    for name in "top_k", "transductive", "backbone", "image_size":
+        if values.workdir and values[name].value != values[name].default:
+            raise ValueError(f"--{name} is for a pretrained model: leave out it or --workdir")
+
+    from camml_experiments.contact_sheet import ContactSheet
+    from camml_jax.data.queries import Queries
+    from camml_jax.runs import runtime
+
+    sheet = ContactSheet(Path(values.sheet).expanduser()) if values.sheet else None
+    queries = Queries(values.query)
+    runtime.start()
+    labelled = (_by_a_run if values.workdir else _by_a_backbone)(values, queries)
+    first = next(labelled)  # so that a fault in the input leaves nothing on stdout
+    ranks = ["", *(f"_{rank}" for rank in range(2, min(values.top_k, len(first[1])) + 1))]
     writer = csv.writer(sys.stdout, lineterminator="\n")
-    writer.writerow(["path", "label", "probability"])
-    for entry, label, probability in zip(queries, labels, probabilities, strict=True):
-        writer.writerow([as_text(entry.name), as_text(label), f"{probability:.4f}"])
+    writer.writerow(["path", *(name + rank for rank in ranks for name in ("label", "probability"))])
+    for entry, ranking in itertools.chain([first], labelled):
+        pairs = [(as_text(label), f"{share:.4f}") for label, share in ranking[: values.top_k]]
+        writer.writerow([as_text(entry.name), *itertools.chain(*pairs)])
+        if sheet:
+            sheet.add(entry, ranking)
+    if sheet:
+        sheet.write()
 
 
 run = cli.binary(main)

@@ -1,0 +1,97 @@
+"""Classifies a backbone's features by the nearest class mean, without training.
+
+The constants were chosen on CIFAR-FS's and mini-ImageNet's validation classes, and on the breeds
+of dog among mini-ImageNet's training classes.
+"""
+
+from typing import NamedTuple
+
+import numpy as np
+
+_PATCH_WEIGHT = 0.5  # beside the class token. More helps coarse classes, and harms fine ones.
+_SHARPNESS = 22  # from a cosine to a logit, given many examples
+_HALF_SHARP_SHOTS = 0.35
+_SHARPNESS_SPREAD = 0.25  # the prior's deviation of its logarithm
+_ROUNDS = 4
+_SUPPORT_WEIGHT = 2  # an example's, beside a query's
+_PRIOR_QUERIES = 8  # added to each class's count, so that a few queries say little about shares
+_CAUTION = 0.85  # queries that agree with each other are not independent evidence
+
+
+def _unit(x: np.ndarray) -> np.ndarray:
+    return x / np.maximum(np.linalg.norm(x, axis=-1, keepdims=True), 1e-12)
+
+
+def _softmax(logits: np.ndarray) -> np.ndarray:
+    weights = np.exp(logits - logits.max(-1, keepdims=True))
+    return weights / weights.sum(-1, keepdims=True)
+
+
+def directions(features: np.ndarray) -> np.ndarray:
+    """Maps `Backbone.features`, `[n, 2 * width]`, to the unit vectors that are compared."""
+    token, patches = np.hsplit(features, 2)
+    return _unit(np.hstack([_unit(token), _PATCH_WEIGHT * _unit(patches)]))
+
+
+def _cosines(points: np.ndarray, sums: np.ndarray, own: np.ndarray | float = 0) -> np.ndarray:
+    """Returns `[n, classes]` cosines of unit points with class sums, less their `own` weight."""
+    products = points @ sums.T
+    squares = (sums**2).sum(1) - 2 * own * products + own**2
+    return (products - own) / np.sqrt(np.maximum(squares, 1e-6))
+
+
+class NearestMean(NamedTuple):
+    """Gives class `c` the probability `softmax(sharpness · cos(x, sums[c]) + log_prior[c])`.
+
+    Attributes:
+        sums: `[classes, 2 * width]`, the sum of each class's `directions`.
+        sharpness: The inverse temperature.
+        log_prior: `[classes]`, up to a constant.
+        held_out: For each example whose class has another, whether the rest label it rightly.
+    """
+
+    sums: np.ndarray
+    sharpness: float
+    log_prior: np.ndarray
+    held_out: np.ndarray
+
+    @classmethod
+    def fit(cls, features: np.ndarray, labels: np.ndarray) -> "NearestMean":
+        """Fits examples `[n, 2 * width]` with `[n]` labels from 0, of which each must occur.
+
+        The sharpness is the most probable one, given how each example is labelled by the rest.
+        """
+        points, counts = directions(features), np.bincount(labels)
+        members = np.eye(len(counts), dtype=np.float32)[labels]
+        sums, spare = members.T @ points, counts[labels] > 1
+        cosines, truth = _cosines(points[spare], sums, members[spare]), labels[spare]
+        usual = _SHARPNESS / (1 + _HALF_SHARP_SHOTS * float(np.mean(1 / counts)))
+
+        def log_posterior(shift: float) -> float:
+            right = _softmax(usual * np.exp(shift) * cosines)[np.arange(len(truth)), truth]
+            return np.log(right + 1e-6).sum() - (shift / _SHARPNESS_SPREAD) ** 2 / 2
+
+        shift = max(np.linspace(-1.5, 1.5, 61), key=log_posterior)
+        sharpness = usual * float(np.exp(shift))
+        return cls(sums, sharpness, np.zeros(len(counts)), cosines.argmax(1) == truth)
+
+    def probabilities(self, features: np.ndarray) -> np.ndarray:
+        """Returns `[n, classes]` for queries `[n, 2 * width]`, each on its own."""
+        cosines = _cosines(directions(features), self.sums)
+        return _softmax(self.sharpness * cosines + self.log_prior)
+
+    def informed_by(self, features: np.ndarray) -> tuple["NearestMean", np.ndarray]:
+        """Moves the means towards unlabelled queries, and estimates how common each class is.
+
+        These are a few rounds of expectation-maximisation, in which no query votes for itself.
+
+        Returns:
+            The classifier for further queries, and the probabilities `[n, classes]` of these.
+        """
+        points, shares = directions(features), self.probabilities(features)
+        sharpness = _CAUTION * self.sharpness
+        for _ in range(_ROUNDS):
+            sums = _SUPPORT_WEIGHT * self.sums + shares.T @ points
+            counts = _PRIOR_QUERIES + shares.sum(0)
+            shares = _softmax(sharpness * _cosines(points, sums, shares) + np.log(counts - shares))
+        return NearestMean(sums, sharpness, np.log(counts), self.held_out), shares
