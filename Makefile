@@ -5,7 +5,8 @@ BIN := .venv/bin
 INSTALL := -m pip install --quiet --disable-pip-version-check
 export PATH := $(CURDIR)/$(BIN):$(PATH)
 
-.PHONY: run test format notebooks test-jax test-tfds presets bench ptx gpu-check sinusoid-tables
+.PHONY: run test format notebooks test-jax test-tfds test-pretrained presets bench ptx gpu-check \
+	sinusoid-tables
 
 run: .venv/core
 	$(BIN)/python -m camml_experiments.comparison
@@ -40,6 +41,10 @@ test-jax:
 
 test-tfds: .venv/dev .venv/tfds
 	$(BIN)/pytest --quiet tests/data/test_tfds.py
+
+# Downloads three models, and PyTorch.
+test-pretrained: .venv/dev .venv/reference
+	$(BIN)/pytest --quiet tests/pretrained/check_transformers.py
 
 presets: .venv/core
 	$(BIN)/python -m benchmarks.presets_check
