@@ -16,7 +16,8 @@ from camml_jax.data.queries import Queries
 from camml_jax.pretrained import backbone
 from camml_jax.pretrained.nearest_mean import NearestMean
 
-Support = str | os.PathLike | Mapping[str, Iterable[Source]]
+Images = str | os.PathLike | np.ndarray | Image.Image | Iterable[Source]
+Support = str | os.PathLike | Mapping[str, Images]
 _MOST_INFORMING = 1000  # queries, or as many for each ten classes
 
 
@@ -124,7 +125,7 @@ class Labeller:
 
 def classify(
     support: Support,
-    queries: Source | Iterable[Source],
+    queries: Images,
     *,
     transductive: bool = False,
     model: str = backbone.DEFAULT,
@@ -153,16 +154,13 @@ def classify(
     return Predictions(paths, labels, probabilities, classes, labeller.accuracy)
 
 
-def _listed(given: Source | Iterable[Source]) -> Queries | list[Entry]:
+def _listed(given: Images) -> Queries | list[Entry]:
     if isinstance(given, str | os.PathLike):
         return Queries(given)
-    if isinstance(given, Entry | Image.Image):
-        return [pictures.entry(given)]
-    if (
-        isinstance(given, np.ndarray)
-        and given.shape[2:] in [(), (1,), (3,), (4,)]
-        and given.ndim > 1
-    ):
+    if isinstance(given, np.ndarray):  # one image, or a stack of them
+        single = given.ndim == 2 or given.shape[2:] in [(1,), (3,), (4,)]
+        return [pictures.entry(image) for image in (given[None] if single else given)]
+    if isinstance(given, Image.Image):
         return [pictures.entry(given)]
     return [pictures.entry(image) for image in given]
 

@@ -4,13 +4,16 @@ The constants were chosen on CIFAR-FS's and mini-ImageNet's validation classes, 
 of dog among mini-ImageNet's training classes.
 """
 
+import math
 from typing import NamedTuple
 
 import numpy as np
 
 _PATCH_WEIGHT = 0.5  # beside the class token. More helps coarse classes, and harms fine ones.
 _SHARPNESS = 22  # from a cosine to a logit, given many examples
-_HALF_SHARP_SHOTS = 0.35
+_HALF_SHARP_SHOTS = 0.22
+_USUAL_SCATTER = 0.07  # of the cosines between images of different classes
+_MOST_COMPARED = 500
 _SHARPNESS_SPREAD = 0.25  # the prior's deviation of its logarithm
 _ROUNDS = 4
 _SUPPORT_WEIGHT = 2  # an example's, beside a query's
@@ -40,6 +43,20 @@ def _cosines(points: np.ndarray, sums: np.ndarray, own: np.ndarray | float = 0) 
     return (products - own) / np.sqrt(np.maximum(squares, 1e-6))
 
 
+def _scatter(points: np.ndarray, labels: np.ndarray) -> float:
+    """Returns how much cosines vary across classes, which shows even with one example of each.
+
+    Where they vary much, as among breeds of dog, a lead in cosine is weaker evidence.
+    """
+    step = len(points) // _MOST_COMPARED + 1
+    points, labels = points[::step], labels[::step]
+    across = (points @ points.T)[labels[:, None] < labels]
+    if len(across) < 2:
+        return _USUAL_SCATTER
+    # The usual value counts as two more pairs.
+    return math.sqrt((len(across) * across.var() + 2 * _USUAL_SCATTER**2) / (len(across) + 1))
+
+
 class NearestMean(NamedTuple):
     """Gives class `c` the probability `softmax(sharpness · cos(x, sums[c]) + log_prior[c])`.
 
@@ -66,6 +83,7 @@ class NearestMean(NamedTuple):
         sums, spare = members.T @ points, counts[labels] > 1
         cosines, truth = _cosines(points[spare], sums, members[spare]), labels[spare]
         usual = _SHARPNESS / (1 + _HALF_SHARP_SHOTS * float(np.mean(1 / counts)))
+        usual *= (_USUAL_SCATTER / _scatter(points, labels)) ** 0.75
 
         def log_posterior(shift: float) -> float:
             right = _softmax(usual * np.exp(shift) * cosines)[np.arange(len(truth)), truth]
