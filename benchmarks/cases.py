@@ -12,8 +12,8 @@ from jax import lax
 from PIL import Image
 
 from benchmarks import floors, operations, steps, timing
-from camml_experiments.presets import TUNED
-from camml_jax.runs import settings, trained
+from camml_jax import Trained, problems
+from camml_jax.runs.trust import problem_class
 
 SMALL, LARGE = (32, 32, 3), (84, 84, 3)
 KEY = jax.random.key(0)
@@ -30,7 +30,11 @@ class Timed(NamedTuple):
 
 
 def meta_step(kind, shape, repeats=1, peer=False, items=1600, **changes):
-    make = steps.like_pytorch if kind == "classify" else settings.KINDS[kind]
+    make = (
+        steps.like_pytorch
+        if kind == "classify"
+        else partial(steps.planned, problem_class(kind, False))
+    )
     chosen = make(multi_step_loss=False, **changes)
     step = steps.Step(chosen, shape, repeats, steps.episodes(chosen, shape, items))
 
@@ -73,7 +77,7 @@ def rollouts(env, episodes, horizon):
     """The flat policy's episodes, beside Brax alone with random actions."""
     from camml_jax import rl
 
-    recipe = trained.build(settings.PolicySettings(method="maml", env=env), ())
+    recipe = steps.recipe(steps.planned(problems.Reinforcement, method="maml", env=env), ())
     family, params = recipe.learner.family, jax.jit(recipe.init)(KEY).params.model
 
     def ours(params, key):
@@ -98,9 +102,9 @@ def rollouts(env, episodes, horizon):
 
 def prediction(ways, queries):
     """`camml_jax.load(...).classify`, with untrained parameters."""
-    chosen, rng = settings.ClassificationSettings(), np.random.default_rng(0)
-    recipe = trained.build(chosen, SMALL)
-    run = trained.Trained(chosen, SMALL, recipe, jax.jit(recipe.init)(KEY).params)
+    chosen, rng = steps.planned(problems.Classify), np.random.default_rng(0)
+    recipe = steps.recipe(chosen, SMALL)
+    run = Trained(chosen, SMALL, recipe, jax.jit(recipe.init)(KEY).params)
     images = rng.integers(256, size=(2 * ways + queries, *SMALL), dtype=np.uint8)
     support, rest, labels = images[: 2 * ways], images[2 * ways :], np.arange(2 * ways) % ways
 
@@ -163,7 +167,7 @@ CASES = {
     "completion, caml": partial(meta_step, "complete", (2, 3), 4, True, meta_batch=4),
     **_both("graph of Cora's size", "graph", (1433,), 32, items=5278),
     "graph of a million edges, caml": partial(meta_step, "graph", (1433,), 32, items=10**6),
-    **_both("navigation", "rl", (), 4, True, **TUNED["rl"]["navigation"]),
+    **_both("navigation", "rl", (), 4, True),
     "cheetah rollouts": partial(rollouts, "cheetah_direction", 100, 50),
     "growth: base": partial(_TEN, 8),
     "growth: 10x tasks": partial(_TEN, meta_batch=10),

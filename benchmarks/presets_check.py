@@ -11,15 +11,14 @@ import numpy as np
 
 from benchmarks import steps, timing
 from camml_experiments import presets
-from camml_jax.runs import trained
-from camml_jax.runs.settings import ClassificationSettings
+from camml_jax.problems import Classify
 
 SHAPE = 16, 16, 3
 NARROW = {"width": 32, "queries": 2, "inner_steps": 2, "meta_batch": 1, "data": "", "steps": 10}
 
 
 def update_twice(settings):
-    recipe, key = trained.build(settings, SHAPE), jax.random.key(0)
+    recipe, key = steps.recipe(settings, SHAPE), jax.random.key(0)
     tasks, start = steps.episodes(settings, SHAPE).sample(key[None]), recipe.init(key)
     with jax.disable_jit():
         state, first = recipe.learner.meta_step(start, tasks)
@@ -36,7 +35,7 @@ def update_twice(settings):
 def main():
     names = collections.defaultdict(list)
     for name, preset in presets.CLASSIFY.items():
-        names[ClassificationSettings(**preset | NARROW)].append(name)
+        names[steps.planned(Classify, **preset | NARROW)].append(name)
     rows = [{"presets": " ".join(own)} | update_twice(settings) for settings, own in names.items()]
     timing.table(rows)
     if any(row["skipped"] or row["then"] == row["loss"] for row in rows):

@@ -6,15 +6,17 @@ from jax import lax
 from scipy import sparse
 
 from benchmarks import timing
-from camml_jax.runs import runtime, trained
-from camml_jax.runs.settings import ClassificationSettings
-from camml_jax.tasks import ClassSampler, ImageEpisodes, PixelEpisodes, Sinusoids
+from camml_jax import Plan, Supervised
+from camml_jax.problems import Classify, Complete, Graph, Reinforcement, Sinusoid
+from camml_jax.runs import runtime
+from camml_jax.runs.plan import parts
+from camml_jax.tasks import ClassSampler, ImageEpisodes, PixelEpisodes
 
 
 def like_pytorch(**changes):
     """The papers' classifier, with the loss on the final step only."""
     settings = {"head": "per_class", "transductive": True, "inner_steps": 5, "meta_batch": 1}
-    return ClassificationSettings(**settings | changes)
+    return planned(Classify, **settings | changes)
 
 
 def random_graph(nodes, edges, width):
@@ -28,23 +30,31 @@ def random_graph(nodes, edges, width):
     return graphs.Graph(adjacency, features, np.arange(nodes) % 7, list("abcdefg"))
 
 
-def episodes(settings, shape, items=1600):
+def planned(problem, **settings):
+    """A plan from flat settings, as the binaries' flags give them."""
+    return Plan.of(*parts(problem, settings))
+
+
+def recipe(plan, shape):
+    """`shape` is an image's or a node's, or the numbers of inputs and outputs of a regression."""
+    if isinstance(plan.problem, Supervised):
+        shape = {"inputs": f"float32[{shape[0]}]", "targets": f"float32[{shape[1]}]"}
+    return plan.problem.recipe(plan, shape)
+
+
+def episodes(plan, shape, items=1600):
     """`items` counts the images, or a graph's edges."""
-    if settings.kind == "sinusoid":
-        return Sinusoids(settings.shots, settings.queries)
-    if settings.kind == "rl":
-        from camml_experiments.rl import PolicyTasks
-
-        return PolicyTasks(trained.build(settings, shape).learner.family.sample)
-    if settings.kind == "graph":
-        from camml_experiments.graphs import node_episodes
-
-        return node_episodes(settings, random_graph(items // 2, items, *shape))["train"]
-    side = settings.image_size if settings.kind == "complete" else shape[0]
+    problem = plan.problem
+    if isinstance(problem, Sinusoid | Reinforcement):
+        return problem.read().episodes["train"]
+    if isinstance(problem, Graph):
+        graph = random_graph(items // 2, items, *shape)
+        return problem.data_of(graph, problem.ways).episodes["train"]
+    side = problem.image_size if isinstance(problem, Complete) else shape[0]
     images = np.random.default_rng(0).integers(256, size=(items, side, side, 3), dtype=np.uint8)
-    if settings.kind == "complete":
-        return PixelEpisodes.of(images, items, side, settings.shots, settings.queries)
-    sizes = {"ways": settings.ways, "shots": settings.shots, "queries": settings.queries}
+    if isinstance(problem, Complete):
+        return PixelEpisodes.of(images, items, side, problem.shots, problem.queries)
+    sizes = {"ways": problem.ways, "shots": problem.shots, "queries": problem.queries}
     return ImageEpisodes.of(
         images, ClassSampler.create(np.arange(items) % 50, range(50), "train", **sizes)
     )
@@ -53,10 +63,10 @@ def episodes(settings, shape, items=1600):
 class Step:
     """Runs `repeats` updates a call, sampling included."""
 
-    def __init__(self, settings, shape, repeats=1, source=None):
-        self.recipe, self.repeats = trained.build(settings, shape), repeats
-        self.source = source or episodes(settings, shape)
-        self.keys = jax.random.split(jax.random.key(0), repeats * settings.meta_batch)
+    def __init__(self, plan, shape, repeats=1, source=None):
+        self.recipe, self.repeats = recipe(plan, shape), repeats
+        self.source = source or episodes(plan, shape)
+        self.keys = jax.random.split(jax.random.key(0), repeats * plan.schedule.meta_batch)
         self.state = jax.jit(self.recipe.init)(self.keys[0])
         self.updates = jax.jit(self._updates)
         self.run, self.compile_seconds = runtime.compiled(self.updates, *self.arguments())

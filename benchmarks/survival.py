@@ -12,8 +12,8 @@ from pathlib import Path
 
 import numpy as np
 
-from camml_experiments import report, workdir
-from camml_jax.runs import checkpoints
+from camml_experiments import report
+from camml_jax.runs import checkpoints, records
 
 FLAGS = "--steps=50000", "--method=maml", "--eval_tasks=200", "--save_seconds=0", "--eval_every=500"
 
@@ -25,7 +25,7 @@ def launch(folder):
 
 
 def step_of(folder):
-    return max((row["step"] for row in workdir.read_metrics(folder)), default=0)
+    return max((row["step"] for row in records.read_metrics(folder)), default=0)
 
 
 def main():

@@ -4,6 +4,8 @@ Its CAML has no generator or updater, and its first epoch reuses the adaptation 
 rollouts. Both flatter it.
 """
 
+import types
+
 import torch
 
 from benchmarks import torch_steps
@@ -60,8 +62,9 @@ def _surrogate(p, rollouts):
     return (_log_prob(*now, actions) - _log_prob(*behaviour, actions)).exp(), now
 
 
-def meta_step(settings):
-    """Returns a function that takes one update like that of our learner with these settings."""
+def meta_step(plan):
+    """Returns a function that takes one update like that of our learner with this plan."""
+    settings = types.SimpleNamespace(**plan.settings)
     width, tasks = settings.width, settings.meta_batch
     params = {"head": 0.01 * torch.randn(width, 2), "log_std": torch.zeros(1, 2)}
     for i, before in enumerate([2] + [width] * (settings.depth - 1)):

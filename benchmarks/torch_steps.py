@@ -3,6 +3,8 @@
 Its CAML has no generator, updater or attention, which flatters it.
 """
 
+import types
+
 import torch
 import torch.nn.functional as F
 from geoopt.manifolds.stereographic import math as stereo
@@ -55,9 +57,10 @@ def _parameters(network, widths, inputs, factors):
     return p
 
 
-def meta_step(settings, shape, device="cpu"):
-    """Returns a function that takes one step like that of our learner with these settings."""
-    network, curved = getattr(settings, "backbone", "mlp"), settings.method == "caml"
+def meta_step(plan, shape, device="cpu"):
+    """Returns a function that takes one step like that of our learner with this plan."""
+    settings = types.SimpleNamespace(**plan.settings)
+    network, curved = settings.backbone, settings.method == "caml"
     if network == "mlp":
         layer, widths, outputs, ways = _dense_layer, [settings.width] * settings.depth, shape[1], 1
     else:

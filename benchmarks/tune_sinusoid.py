@@ -8,24 +8,27 @@ Flags before `--` are those of camml-sinusoid. The grid may hold only rates and 
 import dataclasses
 import itertools
 import sys
+import types
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from benchmarks import timing
-from camml_experiments import presets, regression
-from camml_experiments.evaluation import held_out_keys, task_keys
+from benchmarks import steps, timing
+from camml_experiments import presets
 from camml_experiments.request import from_flags
-from camml_jax.runs.settings import SinusoidSettings
+from camml_jax.problems import Sinusoid
+from camml_jax.runs.evaluation import held_out
+from camml_jax.tasks.episodes import task_keys
 
 STRETCH = 1000
 
 
 def main(flags, grid):
-    request = from_flags(SinusoidSettings, presets.SINUSOID, flags, __doc__)
-    settings, experiment = request.settings, regression.sinusoids(request)
+    request = from_flags(Sinusoid, presets.SINUSOID, flags, __doc__)
+    plan = steps.planned(Sinusoid, **request.launches[0].settings)
+    settings, episodes = types.SimpleNamespace(**plan.settings), plan.problem.read().episodes
     axes = {name: values.split(",") for name, values in (axis.split("=") for axis in grid)}
     points = dict(
         zip(axes, np.array([*itertools.product(*axes.values())], np.float32).T, strict=True)
@@ -34,9 +37,7 @@ def main(flags, grid):
 
     def over_grid(function):
         def at(point, state, data):
-            return function(
-                experiment.build(dataclasses.replace(settings, **point), (1, 1)), state, data
-            )
+            return function(steps.recipe(plan.replace(**point), (1, 1)), state, data)
 
         return jax.jit(
             lambda states, data, **more: lax.map(
@@ -50,16 +51,18 @@ def main(flags, grid):
     )
     for start in range(0, settings.steps, STRETCH):
         numbers = start * settings.meta_batch + np.arange(STRETCH * settings.meta_batch)
-        tasks = experiment.episodes["train"].sample(task_keys(task_key, numbers))
+        tasks = episodes["train"].sample(task_keys(task_key, numbers))
         states = train(states, jax.tree.map(lambda x: x.reshape(STRETCH, -1, *x.shape[1:]), tasks))
     score = over_grid(
         lambda recipe, state, tasks: dataclasses.replace(recipe.learner, chunk=100).evaluate(
-            state.params, tasks, settings.eval_steps, every_step=False
+            state.params, tasks, settings.eval_inner_steps, every_step=False
         )
     )
-    tasks, rows = experiment.episodes["val"].sample(held_out_keys("val", 0, 2000)), []
+    tasks, rows = held_out(episodes["val"], "val", 0, 2000), []
     # This setting acts only at test time, so one training serves all its values.
-    for scale in (1.0, 0.5, 0.25, 0.1) if settings.eval_steps > settings.inner_steps else (1.0,):
+    for scale in (
+        (1.0, 0.5, 0.25, 0.1) if settings.eval_inner_steps > settings.inner_steps else (1.0,)
+    ):
         scores = score(states, tasks, extra_step_scale=scale)
         rows += [
             {name: float(values[i]) for name, values in points.items()}

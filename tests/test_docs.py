@@ -8,12 +8,15 @@ from pathlib import Path
 import numpy as np
 import pytest
 
+from camml_experiments import report
+
 ROOT = Path(__file__).parents[1]
 PAGES = [*ROOT.glob("*.md"), *ROOT.glob("docs/*.md")]
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
-def test_code_runs_and_links_resolve(page):
+def test_code_runs_and_links_resolve(page, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
     text = page.read_text("utf-8")
     code = "\n".join(re.findall(r"^```python\n(.*?)^```", text, re.M | re.S))
     exec(compile(code, str(page), "exec"), {"__name__": "__main__"})
@@ -33,14 +36,15 @@ def test_own_model(monkeypatch, capsys):
     assert len((ROOT / "examples/own_model.py").read_text().splitlines()) <= 30
 
 
+def test_own_problem(tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+    before, after = printed_numbers("own_problem.py", [], monkeypatch, capsys)[-2:]
+    assert after < before / 3
+    report.main(["", "runs/own/caml", "runs/own/maml", "--tasks=0"])
+    assert "from caml" in capsys.readouterr().out
+    assert len((ROOT / "examples/own_problem.py").read_text().splitlines()) <= 40
+
+
 def test_gap_toy(tmp_path, monkeypatch, capsys):
     numbers = printed_numbers("gap_toy.py", [tmp_path / "toy.png"], monkeypatch, capsys)
     np.testing.assert_allclose(numbers[2::3], [2.304, 13.382, 22.821], atol=2e-3)
-
-
-def test_a_tree_embeds_better_in_hyperbolic_space(tmp_path, monkeypatch, capsys):
-    edges = "".join(f"n{i},n{(i - 1) // 3}\n" for i in range(1, 40))
-    (tmp_path / "edges.csv").write_text(f"source,target\n{edges}")
-    flags = [tmp_path / "edges.csv", "--signature=H2", "--steps=400", f"--picture={tmp_path}/e.png"]
-    curved, *_, flat = printed_numbers("embed_graph.py", flags, monkeypatch, capsys)
-    assert curved < 0.7 * flat

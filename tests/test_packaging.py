@@ -3,8 +3,8 @@
 import configparser
 from pathlib import Path
 
-from camml_jax import rl
-from camml_jax.runs.settings import PolicySettings
+from camml_jax import problems, rl
+from camml_jax.runs import options
 
 ROOT = Path(__file__).parents[1]
 
@@ -21,5 +21,4 @@ def test_the_wheel_holds_every_package():
 
 
 def test_the_help_names_every_family():
-    text = PolicySettings.__dataclass_fields__["env"].metadata["help"]
-    assert rl.FAMILIES.keys() <= {*text.replace(",", " ").split()}
+    assert rl.FAMILIES.keys() == {*options.declared(problems.Reinforcement)["env"].of}

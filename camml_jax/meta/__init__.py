@@ -1,6 +1,7 @@
 """Meta-learning over pytrees: a learner is initialisers plus a chain of inner rules."""
 
 from camml_jax.meta.batches import task_mesh
+from camml_jax.meta.flax_models import FlaxModel
 from camml_jax.meta.initialisers import Initialiser, curvature_generator
 from camml_jax.meta.inner_loop import InnerLoop, InnerStep, MetaParams, Trajectory, fixed, replay
 from camml_jax.meta.learner import Learner, Task
@@ -13,6 +14,7 @@ from camml_jax.meta.rules import (
     clip,
     from_optax,
     meta_curvature,
+    named_chain,
     only,
     scale_after,
     scale_per_parameter,
@@ -27,6 +29,7 @@ from camml_jax.meta.updater import caml_rule, curvature_updater
 __all__ = [
     "CURVATURES",
     "GAP_SCALES",
+    "FlaxModel",
     "Initialiser",
     "InnerLoop",
     "InnerStep",
@@ -48,6 +51,7 @@ __all__ = [
     "from_optax",
     "gap",
     "meta_curvature",
+    "named_chain",
     "only",
     "replay",
     "scale_after",

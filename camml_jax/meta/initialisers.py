@@ -14,7 +14,7 @@ from camml_jax.meta.trees import CURVATURES, PyTree, Where
 
 
 class Initialiser(NamedTuple):
-    """Reads the objective's `aux` on the task's data, at the parameters so far.
+    """Sets a task's starting parameters from the objective's `aux` on its support set.
 
     Attributes:
         apply: `(learned, params, aux) -> params`.
@@ -26,9 +26,19 @@ class Initialiser(NamedTuple):
 
 
 def curvature_generator(size: int = 64, rank: int = 5, where: Where = CURVATURES) -> Initialiser:
-    """Shifts each curvature by up to 1, from second moments of features (equations 25 to 27).
+    """CAML's curvature generator (equations 25 to 27): `k ← k + 2σ(MLP(mean(Ux ⊙ Vx))) - 1`.
 
-    It averages over `aux["features"]`, `[examples, width]`, by `aux["weights"]` if present.
+    The `x` are the rows of the objective's `aux["features"]`, of shape `[examples, width]`. The
+    mean is weighted by `aux["weights"]`, or else leaves out what the data's `mask` marks as
+    padding.
+
+    Args:
+        size: The number of second moments, and the width of the MLP.
+        rank: How many products are summed into each moment.
+        where: The paths of the curvatures.
+
+    Returns:
+        An initialiser that shifts each curvature by up to 1, and at first by almost nothing.
     """
 
     def init(key: Array, params: PyTree, aux: Mapping) -> PyTree:

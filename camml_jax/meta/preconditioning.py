@@ -14,7 +14,9 @@ from jax import Array, lax
 from camml_jax.meta.rules import Rule, only, stateless
 from camml_jax.meta.trees import PyTree, Where
 
-GAP_SCALES = "gap_scales"  # names these parameters, to give them their own outer rate
+GAP_SCALES = "gap_scales"
+"""Appears in the paths of GAP's learned scales, so that they can have their own outer rate."""
+
 _UNIT = math.log(math.expm1(2)) / 2
 _NEGLIGIBLE = 1e-24  # a squared gradient whose inverse still fits in float32
 _SEPARATION = 1e-3  # of the largest singular value
@@ -23,7 +25,12 @@ _SEPARATION = 1e-3  # of the largest singular value
 def gap(where: Where = "kernel$", *, through_basis: bool = True) -> Rule:
     """Maps `G` to `G + U(M - I)UᵀG`, for its left singular vectors `U` and learned `M > 0`.
 
-    The meta-gradient flows through `U`. The released code holds it constant: `through_basis=False`.
+    Args:
+        where: The paths of the kernels `[..., out]`, whose gradients unfold to `G[out, rest]`.
+        through_basis: Let the meta-gradient flow through `U`. GAP's released code does not.
+
+    Returns:
+        A rule that learns `min(out, rest)` scales a kernel, starting at 1. Follow it by `sgd`.
     """
 
     def precondition(matrix: Array, scales: Array) -> Array:
@@ -43,7 +50,14 @@ def gap(where: Where = "kernel$", *, through_basis: bool = True) -> Rule:
 
 
 def approximate_gap(where: Where = "kernel$") -> Rule:
-    """Scales the rows of `G`, or its columns if it is tall, with no decomposition."""
+    """Approximate GAP: `MG` for a learned diagonal `M > 0`, or `GM` if `G` is tall.
+
+    Args:
+        where: The paths of the kernels `[..., out]`, whose gradients unfold to `G[out, rest]`.
+
+    Returns:
+        A rule that needs no decomposition, and whose scales start at 1. Follow it by `sgd`.
+    """
 
     def precondition(matrix: Array, scales: Array) -> Array:
         return matrix * (scales[:, None] if len(matrix) < matrix.shape[1] else scales)

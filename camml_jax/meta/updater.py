@@ -16,10 +16,16 @@ _RATE_RANGE = 5.0  # rates stay within a factor of exp(5) of the base rate
 def curvature_updater(
     rate: float, *, learn_rates: bool = True, learn_directions: bool = True
 ) -> Rule:
-    """Steps by `-α T` (equations 28 to 30), starting as gradient descent at `rate`.
+    """CAML's curvature updater (equations 28 to 30), which steps by `-α ⊙ T`.
 
-    A three-layer network over all curvatures gives `α`. A two-layer LSTM, shared by them, adds a
-    correction to the gradient to give `T`. The state's `rates` are the latest `α`.
+    Args:
+        rate: Where `α` starts. The rule begins as gradient descent at this rate.
+        learn_rates: Let a three-layer network over all curvatures and their gradients give `α`.
+        learn_directions: Let a two-layer LSTM, shared by the curvatures, add a correction to the
+            gradient to give `T`.
+
+    Returns:
+        A rule for the curvatures alone, as in `caml_rule`. Its state's `rates` are the latest `α`.
     """
 
     def init(key: Array, params: PyTree) -> PyTree:
@@ -56,5 +62,14 @@ def curvature_updater(
 
 
 def caml_rule(weights: Rule, curvatures: Rule, where: Where = CURVATURES) -> Rule:
-    """Adapts the curvatures by one rule and everything else by another."""
+    """Adapts the curvatures by one rule, and everything else by another.
+
+    Args:
+        weights: The rule for all other leaves, such as `sgd(rate)`.
+        curvatures: The rule for the curvatures, such as `curvature_updater(rate)`.
+        where: The paths of the curvatures.
+
+    Returns:
+        A rule that takes the whole step.
+    """
     return chain(only(excluding(where), weights), only(where, curvatures))

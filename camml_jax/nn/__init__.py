@@ -1,11 +1,20 @@
 """Flax linen layers and networks on products of constant-curvature spaces."""
 
 from camml_jax.nn.backbones import MLP, Conv4, Features, ResNet12
-from camml_jax.nn.curved import CURVATURE_BOUND, Curvature, Manifold, Rebase, TangentPoint, bounded
+from camml_jax.nn.curved import (
+    CURVATURE_BOUND,
+    Curvature,
+    Curved,
+    Manifold,
+    Rebase,
+    TangentPoint,
+    bounded,
+)
 from camml_jax.nn.graphs import GCN, ManifoldGraphConv, pool_graphs
 from camml_jax.nn.heads import AttentionHead, PrototypeHead
 from camml_jax.nn.layers import HyperplaneClassifier, ManifoldConv, ManifoldDense, ManifoldEmbed
 from camml_jax.nn.models import Classifier, Regressor
+from camml_jax.nn.own import OwnBackbone
 
 __all__ = [
     "CURVATURE_BOUND",
@@ -15,6 +24,7 @@ __all__ = [
     "Classifier",
     "Conv4",
     "Curvature",
+    "Curved",
     "Features",
     "HyperplaneClassifier",
     "Manifold",
@@ -22,6 +32,7 @@ __all__ = [
     "ManifoldDense",
     "ManifoldEmbed",
     "ManifoldGraphConv",
+    "OwnBackbone",
     "PrototypeHead",
     "Rebase",
     "Regressor",

@@ -16,8 +16,15 @@ from camml_jax.nn.flat import ConvNorm, max_pool
 
 
 class Features(NamedTuple):
-    values: Array  # tangent vectors at the last tangent point
-    conformal: Array | None  # the conformal factor there, for each factor; None if flat
+    """What a backbone returns.
+
+    Attributes:
+        values: Tangent vectors `[examples, ..., width]` at the last layer's tangent point.
+        conformal: The conformal factors `[factors]` there, or `None` if the network is flat.
+    """
+
+    values: Array
+    conformal: Array | None
 
 
 def _rebasers(manifold: Manifold | None) -> Iterator[Callable]:
@@ -27,7 +34,14 @@ def _rebasers(manifold: Manifold | None) -> Iterator[Callable]:
 
 
 class MLP(nn.Module):
-    """Dense layers on `[..., inputs]` (equations 13 to 16)."""
+    """Dense layers from `[..., inputs]` to `Features` `[..., widths[-1]]` (equations 13 to 16).
+
+    Attributes:
+        widths: The width of each layer.
+        manifold: How features are curved, or `None` for a flat network.
+        activation: Follows each dense layer, before the features are curved.
+        dtype: The precision of the dense layers. The geometry stays in float32.
+    """
 
     widths: Sequence[int]
     manifold: Manifold | None = None
@@ -47,7 +61,13 @@ class MLP(nn.Module):
 class Conv4(nn.Module):
     """Four blocks of convolution, normalisation, ReLU and pooling (equations 17 to 20).
 
-    `weights` says which images give the normalisation its statistics: see `ConvNorm`.
+    It maps images `[n, h, w, channels]` to `Features` `[n, h / 16, w / 16, width]`. Given
+    `weights[m]`, it normalises by the weighted statistics of the first `m` images alone.
+
+    Attributes:
+        width: The channels of each block.
+        manifold: How features are curved, or `None` for a flat network.
+        dtype: The precision of the convolutions. The geometry stays in float32.
     """
 
     width: int = 64
@@ -76,7 +96,16 @@ class ResidualBlock(nn.Module):
 
 
 class ResNet12(nn.Module):
-    """Four residual blocks, of 1, 2.5, 5 and 10 times `width` channels, and a global average."""
+    """Four residual blocks, of 1, 2.5, 5 and 10 times `width` channels, and a global average.
+
+    It maps images `[n, h, w, channels]` to `Features` `[n, 1, 1, 10 width]`, and takes `weights`
+    as `Conv4` does.
+
+    Attributes:
+        width: The channels of the first block.
+        manifold: How features are curved, or `None` for a flat network.
+        dtype: The precision of the convolutions. The geometry stays in float32.
+    """
 
     width: int = 64
     manifold: Manifold | None = None

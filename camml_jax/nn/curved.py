@@ -15,21 +15,38 @@ from camml_kernels import Implementation
 
 GEOMETRY = "geometry"  # the collection that a curved model has and a flat one lacks
 DIAGNOSTICS = "diagnostics"
+CURVED_FEATURES = "curved_features"
+
 CURVATURE_BOUND = 2.0
+"""A network's learned curvatures stay between minus and plus this."""
+
 _POINT_RADIUS = 0.9 / math.sqrt(CURVATURE_BOUND)
 
 
 @dataclasses.dataclass(frozen=True)
 class Manifold:
-    """How a network's features are curved: as a product of equal factors in each layer."""
+    """How a network's features are curved: as a product of equal factors in each layer.
+
+    Attributes:
+        factors: How many constant-curvature factors a layer's features are split into.
+        scale: Features enter each factor multiplied by `scale / √dim`.
+        spread: The tangent points' initial distance from the origin.
+        fixed: Holds every curvature at this value. At 0 it gives the zero-curvature control.
+        shared: Use one set of curvatures for all layers.
+        literal: Project features by the paper's equation 8, which jumps at `k = 0`.
+        implementation: How the fused maps run.
+        gains: Stay flat, and multiply each factor's features by `1 + k` instead. This is the
+            conditioned control, which shows what the generator and updater gain without geometry.
+    """
 
     factors: int
-    scale: float = 0.5  # features enter each factor multiplied by scale / √dim
-    spread: float = 0.2  # the tangent points' initial distance from the origin
-    fixed: float | None = None  # hold every curvature here; 0 is the zero-curvature control
-    shared: bool = False  # one set of curvatures for all layers
-    literal: bool = False  # project by the paper's equation 8, which jumps at k = 0
+    scale: float = 0.5
+    spread: float = 0.2
+    fixed: float | None = None
+    shared: bool = False
+    literal: bool = False
     implementation: Implementation = "auto"
+    gains: bool = False
 
     def split(self, features: Array) -> Array:
         """Views `[..., width]` as `[..., factors, dim]`."""
@@ -46,7 +63,14 @@ class Manifold:
 
 
 def bounded(raw: Array) -> Array:
-    """The curvature that a stored `curvature` variable stands for."""
+    """The curvature that a stored `curvature` variable stands for.
+
+    Args:
+        raw: The variable, of any shape.
+
+    Returns:
+        `B tanh(raw / B)` in the same shape, for `B = CURVATURE_BOUND`.
+    """
     return CURVATURE_BOUND * jnp.tanh(raw / CURVATURE_BOUND)
 
 
@@ -56,7 +80,13 @@ def join(factors: Array) -> Array:
 
 
 class Curvature(nn.Module):
-    """One curvature for each factor. Layers that are given the same instance share them."""
+    """Returns learned curvatures `[factors]`. Layers that are given the same instance share them.
+
+    They start evenly spaced from -0.5 to 0.5, and are stored in the `geometry` collection.
+
+    Attributes:
+        manifold: Gives their number, and may hold them fixed.
+    """
 
     manifold: Manifold
 
@@ -65,7 +95,7 @@ class Curvature(nn.Module):
         factors, fixed = self.manifold.factors, self.manifold.fixed
         if fixed is not None:
             return jnp.full(factors, fixed)
-        start = jnp.linspace(-0.5, 0.5, factors)
+        start = jnp.zeros(factors) if self.manifold.gains else jnp.linspace(-0.5, 0.5, factors)
         return bounded(self.variable(GEOMETRY, "curvature", lambda: start).value)
 
 
@@ -79,7 +109,11 @@ def curvatures(manifold: Manifold | None) -> Iterator[Curvature | None]:
 
 
 class TangentPoint(nn.Module):
-    """A learned point `[factors, dim]` that lies inside the ball at every reachable curvature."""
+    """Given `dim`, returns a learned point `[factors, dim]` inside the ball of every curvature.
+
+    Attributes:
+        manifold: Gives the number of factors, and the point's initial distance from the origin.
+    """
 
     manifold: Manifold
 
@@ -110,16 +144,24 @@ def project(point: Array, features: Array, k: Array, manifold: Manifold) -> Arra
 class Rebase(nn.Module):
     """One layer's `Exp_v` and the next one's `Log_u`, in a single pass over `[..., width]`.
 
-    At zero curvature it adds a bias. Returns the features and the conformal factor at `u`. If
-    given, `between(points, k)` acts on the manifold between the two maps.
+    It returns `Log_u(Exp_v(s z)) / s` for each factor `z`, and the conformal factors `[factors]` at
+    `u`. At zero curvature that adds a bias. If a function `between(points, k)` is passed with the
+    features, it acts on the manifold between the two maps.
+
+    Attributes:
+        curvature: The layer's curvatures, which also carry its `Manifold`.
     """
 
     curvature: Curvature
 
     @nn.compact
-    def __call__(self, features: Array, between: Callable | None = None) -> tuple[Array, Array]:
+    def __call__(
+        self, features: Array, between: Callable | None = None
+    ) -> tuple[Array, Array | None]:
         manifold, k = self.curvature.manifold, self.curvature()
         z = manifold.split(features)
+        if manifold.gains:
+            return join(z * (1 + k[:, None])), None
         dim = z.shape[-1]
         unit = manifold.unit(dim)
         v, u = (TangentPoint(manifold, name=name)(dim) for name in ("source", "target"))
@@ -139,3 +181,26 @@ class Rebase(nn.Module):
             # Rescaling the space instead of the features saves two passes over them.
             moved = geometry.rebase(v / unit, u / unit, z, k * unit**2, **how)
         return join(moved), 2 / (1 + k * jnp.sum(u * u, axis=-1))
+
+
+class Curved(nn.Module):
+    """Curves one layer of a user's own model, as `x = Curved(manifold)(x)`.
+
+    It maps features `[examples, ..., width]` to the same shape by `Rebase`, with curvatures of its
+    own, and offers them to the curvature generator through `meta.FlaxModel`.
+
+    Attributes:
+        manifold: How they are curved. With `None` the layer does nothing, so that one model
+            serves flat and curved methods.
+    """
+
+    manifold: Manifold | None
+
+    @nn.compact
+    def __call__(self, features: Array) -> Array:
+        if self.manifold is None:
+            return features
+        moved, _ = Rebase(Curvature(self.manifold, name="manifold"), name="rebase")(features)
+        if not self.is_initializing():
+            self.sow(CURVED_FEATURES, "features", moved)
+        return moved

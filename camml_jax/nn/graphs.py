@@ -17,10 +17,17 @@ from camml_jax.nn.curved import Curvature, Manifold, Rebase, curvatures
 class ManifoldGraphConv(nn.Module):
     """A dense layer, a mean over each node and its senders, ReLU, and a change of tangent point.
 
-    Nodes are tangent vectors, in and out. `graph.edges` are `None` or weights `[edges]`. The mean
-    is taken in the `tangent` space or, as a weighted `midpoint`, on the manifold. Without a
-    curvature, both are the flat `relu(D⁻¹(A + I)(XW + b))`. Returns the graph and the conformal
-    factor at its nodes' tangent point.
+    It takes a graph whose nodes `[nodes, inputs]` are tangent vectors, and whose `edges` are `None`
+    or weights `[edges]`. It returns the graph with nodes `[nodes, features]`, and the conformal
+    factors at their tangent point.
+
+    Attributes:
+        features: The width of the result.
+        curvature: Without one, the layer is the flat `relu(D⁻¹(A + I)(XW + b))`.
+        aggregation: Whether the mean is taken in the `tangent` space or, as a weighted `midpoint`,
+            on the manifold.
+        kernel_init: Initialises `W`.
+        dtype: The precision of the dense layer.
     """
 
     features: int
@@ -47,7 +54,8 @@ class ManifoldGraphConv(nn.Module):
                 points[senders], weights, k, ids=receivers, segments=count
             )
 
-        if self.curvature and self.aggregation == "midpoint":
+        is_curved = self.curvature and not self.curvature.manifold.gains
+        if self.curvature and is_curved and self.aggregation == "midpoint":
             nodes, conformal = Rebase(self.curvature, name="rebase")(nodes, midpoints)
             return graph._replace(nodes=nn.relu(nodes)), conformal
         nodes = nn.relu(_mean(nodes[senders], weights, receivers, count))
@@ -66,7 +74,15 @@ def _mean(values: Array, weights: Array, ids: Array, count: int) -> Array:
 
 
 def pool_graphs(graph: jraph.GraphsTuple, weights: Array | None = None) -> Array:
-    """Returns the weighted mean of each graph's nodes, and zeros for an empty graph."""
+    """Averages the nodes of each graph in a batch.
+
+    Args:
+        graph: Batched graphs, with nodes `[nodes, width]`.
+        weights: `[nodes]`, equal by default.
+
+    Returns:
+        `[graphs, width]`, with zeros for an empty graph.
+    """
     graphs, count = len(graph.n_node), len(graph.nodes)
     owners = jnp.repeat(jnp.arange(graphs), graph.n_node, total_repeat_length=count)
     return _mean(graph.nodes, jnp.ones(count) if weights is None else weights, owners, graphs)
@@ -76,7 +92,13 @@ class GCN(nn.Module):
     """A backbone for graphs stacked on a leading axis, with one feature vector for each.
 
     `globals[graphs, nodes]` weighs the nodes that it pools: one alone, to classify that node.
-    Node features should have lengths near 1.
+    Node features should have lengths near 1. It returns `Features` of shape `[graphs, width]`.
+
+    Attributes:
+        widths: The width of each graph convolution.
+        manifold: How features are curved, or `None` for a flat network.
+        aggregation: As in `ManifoldGraphConv`.
+        dtype: The precision of the dense layers.
     """
 
     widths: Sequence[int]

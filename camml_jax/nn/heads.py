@@ -32,9 +32,15 @@ def _pixels(features: Features) -> Array:
 class AttentionHead(nn.Module):
     """Inner products by factor, weighted by attention (equations 21 and 22).
 
-    Without a manifold, or before the attention is trained at zero curvature, it is a linear layer.
-    Class vectors start from the support `prototypes` (of normalised features), from one `shared`
-    vector, or from a learned vector `per_class`, which fixes the number of classes at `ways`.
+    It maps `Features` to logits `[examples, classes]`, as `m Σⱼ softmax(As + b)ⱼ sⱼ + bias`, where
+    `s[m]` holds the inner products of an example and a class vector in each of the `m` factors.
+
+    Attributes:
+        manifold: Without one, the head is a linear layer.
+        start_from: Whether class vectors start from the support `prototypes` (of normalised
+            features), from one `shared` vector, or from a learned vector `per_class`.
+        ways: The number of classes, for a head that has a vector `per_class`.
+        attention: Weigh the factors by attention, rather than equally.
     """
 
     manifold: Manifold | None = None
@@ -68,7 +74,10 @@ class AttentionHead(nn.Module):
         return products.sum(-1) + bias
 
     def start(self, features: Features, membership: Array) -> dict[str, Array]:
-        """`membership[n, classes]` is one-hot, with rows of zeros for padding."""
+        """Returns the head's parameters for a task, from its support set.
+
+        `membership[examples, classes]` is one-hot, with rows of zeros for padding.
+        """
         classes, bias = (self.variables["params"][name] for name in ("classes", "bias"))
         chex.assert_shape(membership, (len(features.values), None))
         ways = membership.shape[1]
@@ -87,7 +96,13 @@ class AttentionHead(nn.Module):
 
 
 class PrototypeHead(nn.Module):
-    """Squared distances to each class's midpoint, in flat space or on the product manifold."""
+    """Squared distances to each class's midpoint, in flat space or on the product manifold.
+
+    It maps `Features` to logits `-τ d(x, c)²` of shape `[examples, classes]`, with a learned `τ`.
+
+    Attributes:
+        manifold: The space that normalised features are mapped into, or `None` for a flat one.
+    """
 
     manifold: Manifold | None = None
 
@@ -108,6 +123,7 @@ class PrototypeHead(nn.Module):
         return -_TEMPERATURE * jnp.exp(self.log_temperature) * distances
 
     def start(self, features: Features, membership: Array) -> dict[str, Array]:
+        """Returns the head's parameters for a task, as `AttentionHead.start` does."""
         points, k = self._points(features)
         classes = geometry.weighted_midpoint(points[:, None], membership, k)
         return {"log_temperature": self.log_temperature, "classes": classes}

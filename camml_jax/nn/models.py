@@ -7,7 +7,12 @@ from camml_jax.nn.backbones import Features
 
 
 class Regressor(nn.Module):
-    """Returns predictions and the features that they are a linear function of."""
+    """Maps inputs `[..., size]` to predictions `[..., outputs]`, and to the features behind them.
+
+    Attributes:
+        backbone: A module that returns `Features`, of which the predictions are a linear function.
+        outputs: The number of predicted values.
+    """
 
     backbone: nn.Module
     outputs: int = 1
@@ -19,7 +24,14 @@ class Regressor(nn.Module):
 
 
 class Classifier(nn.Module):
-    """Returns logits and `Features`. `weights` chooses the images that normalise the rest."""
+    """Maps inputs `[examples, ...]` to logits `[examples, classes]`, and to their `Features`.
+
+    Given `weights[m]`, the first `m` examples alone give the normalisation its statistics.
+
+    Attributes:
+        backbone: A module that returns `Features`, such as `Conv4`.
+        head: `AttentionHead` or `PrototypeHead`.
+    """
 
     backbone: nn.Module
     head: nn.Module
@@ -29,4 +41,5 @@ class Classifier(nn.Module):
         return self.head(features), features
 
     def start_head(self, features: Features, membership: Array) -> dict[str, Array]:
+        """Returns the head's parameters for a task with one-hot labels `membership`."""
         return self.head.start(features, membership)

@@ -2,7 +2,7 @@
 
 from camml_jax.rl.estimators import ESTIMATORS
 from camml_jax.rl.families import FAMILIES, Family, family
-from camml_jax.rl.learner import PolicyLearner, PolicyTask, policy_objective
+from camml_jax.rl.learner import PolicyLearner, PolicyTask, PolicyTasks, policy_objective
 from camml_jax.rl.policy import Gaussian, GaussianPolicy
 from camml_jax.rl.rollouts import Rollouts, simulate
 
@@ -14,6 +14,7 @@ __all__ = [
     "GaussianPolicy",
     "PolicyLearner",
     "PolicyTask",
+    "PolicyTasks",
     "Rollouts",
     "family",
     "policy_objective",

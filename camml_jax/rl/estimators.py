@@ -36,3 +36,4 @@ def dice(log_probs: Array, rollouts: Rollouts) -> Array:
 
 
 ESTIMATORS = {"plain": plain, "lvc": lvc, "dice": dice}
+"""The inner surrogates by name, each `(log_probs[time, episodes], rollouts) -> loss`."""

@@ -2,7 +2,6 @@
 
 import contextlib
 import io
-import pkgutil
 import warnings
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
@@ -10,6 +9,8 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 from jax import Array
+
+from camml_jax import references
 
 try:
     with contextlib.redirect_stdout(io.StringIO()):  # MJX prints which optional parts it lacks
@@ -132,16 +133,21 @@ FAMILIES = {
     make.__name__: make
     for make in (navigation, navigation_squared, cheetah_direction, cheetah_velocity, ant_direction)
 }
+"""The built-in families by name, each a function from a Brax back end's name to a `Family`."""
 
 
 def family(name: str, backend: str) -> Family:
-    """Returns a family by name, or calls the user's `module:function` with the back end."""
+    """Makes a family of tasks.
+
+    Args:
+        name: A key of `FAMILIES`, or `MODULE:FUNCTION` for a function like those.
+        backend: Brax's physics: `spring`, `positional`, `generalized` or `mjx`.
+
+    Returns:
+        The family.
+    """
     if ":" in name:
-        try:
-            make = pkgutil.resolve_name(name)
-        except (ImportError, AttributeError) as error:
-            raise ValueError(f"cannot load the task family {name}: {error}") from None
-        return make(backend)
+        return references.resolve(name)(backend)
     if name not in FAMILIES:
         raise ValueError(
             f"unknown env {name!r}: choose from {', '.join(FAMILIES)}, or MODULE:FUNCTION"

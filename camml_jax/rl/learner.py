@@ -9,16 +9,18 @@ import flax.linen as nn
 import jax
 import jax.numpy as jnp
 import optax
+from flax import struct
 from jax import Array, lax
 from jax.sharding import Mesh
 
-from camml_jax.meta import InnerLoop, MetaParams, State, batches, replay
+from camml_jax.meta import InnerLoop, MetaParams, State, batches, replay, trees
 from camml_jax.meta.inner_loop import Objective, Source, prepend
 from camml_jax.meta.trees import PyTree
 from camml_jax.rl import estimators, trpo
 from camml_jax.rl.advantages import standardised, with_advantages
 from camml_jax.rl.policy import Gaussian
 from camml_jax.rl.rollouts import Rollouts, simulate
+from camml_jax.tasks import Episodes
 
 if TYPE_CHECKING:
     from camml_jax.rl.families import Family
@@ -29,12 +31,42 @@ _KL_PENALTY = 5e-4
 
 
 class PolicyTask(NamedTuple):
-    task: PyTree  # from the family's `sample`
-    key: Array  # seeds its rollouts
+    """One task or, with a leading axis on every array, a batch of them.
+
+    Attributes:
+        task: What the family's `sample` drew, such as a goal.
+        key: Seeds the task's rollouts.
+    """
+
+    task: PyTree
+    key: Array
+
+
+class PolicyTasks(Episodes):
+    """A family's tasks, each with a key for its rollouts.
+
+    Attributes:
+        sample_task: The family's `sample`.
+    """
+
+    sample_task: Callable = struct.field(pytree_node=False)
+
+    def plan(self, key: Array) -> PolicyTask:
+        task_key, rollout_key = jax.random.split(key)
+        return PolicyTask(self.sample_task(task_key), rollout_key)
 
 
 def policy_objective(policy: Any, estimator: Callable[[Array, Rollouts], Array]) -> Objective:
-    """The inner objective. The generator sees features with their rewards and advantages."""
+    """Makes the inner objective of a policy gradient.
+
+    Args:
+        policy: A module that maps observations to a `Gaussian` and features.
+        estimator: `(log_probs, rollouts) -> loss`, such as one of `ESTIMATORS`.
+
+    Returns:
+        `(params, rollouts) -> (loss, aux)`. For the curvature generator, `aux["features"]` holds
+        the policy's features beside their observations, actions, rewards and advantages.
+    """
 
     def objective(params: PyTree, rollouts: Rollouts) -> tuple[Array, dict]:
         distribution, _ = policy.apply(params, rollouts.observations)
@@ -54,10 +86,24 @@ def policy_objective(policy: Any, estimator: Callable[[Array, Rollouts], Array])
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class PolicyLearner(InnerLoop):
-    """Has the methods of `meta.Learner`, over batches of `PolicyTask`.
+    """A meta-learner of policies, with the methods of `meta.Learner` over `PolicyTask`.
 
-    With an `optimizer`, the outer step is `epochs` steps on ProMP's clipped objective. Without
-    one it is TRPO.
+    It has all the attributes of `meta.InnerLoop` as well as these.
+
+    Attributes:
+        policy: A module that maps observations to a `Gaussian` and features.
+        family: The tasks' environment and rewards.
+        optimizer: Takes `epochs` steps on ProMP's clipped objective. Without one, the outer step
+            is TRPO's.
+        inner_steps: Steps of adaptation in meta-training, and by default afterwards.
+        rollouts: Episodes for each task and step.
+        horizon: Steps in an episode.
+        discount: The discount factor `γ`.
+        gae_lambda: The mixing factor `λ` of generalised advantage estimation.
+        epochs: ProMP's steps on each batch of rollouts.
+        max_kl: TRPO's trust region.
+        chunk: The most tasks that a device differentiates at once.
+        mesh: Devices to share tasks among, from `meta.task_mesh()`.
     """
 
     policy: nn.Module
@@ -74,17 +120,23 @@ class PolicyLearner(InnerLoop):
     mesh: Mesh | None = None
 
     def init(self, key: Array) -> State:
+        """Returns the state before the first update, with a fresh policy drawn from `key`."""
         observations = jnp.zeros((1, 1, self.family.env.observation_size))
         params, zero = self.policy.init(key, observations), jnp.zeros((1, 1))
         behaviour = self.act(params, observations)
         example = Rollouts(observations, behaviour.mean, behaviour, zero, zero, zero, {})
         meta = self.meta_params(key, params, example)
-        return State.create(meta, self.optimizer.init(meta) if self.optimizer else ())
+        return State.create(
+            meta, self.optimizer.init(self.trainable(meta)) if self.optimizer else ()
+        )
 
     def act(self, params: PyTree, observations: Array) -> Gaussian:
+        """Returns the distribution of actions `[..., actions]` for observations `[..., size]`."""
         return self.policy.apply(params, observations)[0]
 
     def source(self, task: PyTree) -> Source:
+        """Returns a source of fresh rollouts of one task, with their advantages."""
+
         def collect(params: PyTree, key: Any, step: Array) -> Rollouts:
             policy = functools.partial(self.act, params)
             rollouts, _ = simulate(self.family, policy, task, key, self.rollouts, self.horizon)
@@ -93,6 +145,7 @@ class PolicyLearner(InnerLoop):
         return collect
 
     def adapt(self, meta: MetaParams, task: PolicyTask, steps: int | None = None) -> PyTree:
+        """Returns the policy's variables after `steps`, or `inner_steps`, on one task."""
         steps = self.inner_steps if steps is None else steps
         return self.run(meta, self.source(task.task), steps, key=task.key).params
 
@@ -115,8 +168,20 @@ class PolicyLearner(InnerLoop):
         drift = first.mean(first.behaviour.kl(self.act(meta.model, first.observations)))
         return _KL_PENALTY * drift - last.mean(gain)
 
-    def meta_step(self, state: State, tasks: PolicyTask) -> tuple[State, dict[str, Array]]:
-        """Returns the state, minus the adapted return as `loss`, and the count of `diverged`."""
+    def meta_step(
+        self, state: State, tasks: PolicyTask, key: Array | None = None
+    ) -> tuple[State, dict[str, Array]]:
+        """Takes one outer update.
+
+        Args:
+            state: From `init` or the last update.
+            tasks: Arrays `[tasks, ...]`.
+            key: Not used, because each task has a key of its own.
+
+        Returns:
+            The next state, and a dict of the `loss`, which is minus the mean adapted return, and
+            the number of episodes that `diverged`.
+        """
 
         def record(meta: MetaParams, task: PolicyTask) -> Rollouts:
             return self.record(meta, self.source(task.task), self.inner_steps, task.key)
@@ -128,13 +193,22 @@ class PolicyLearner(InnerLoop):
             "diverged": summary["diverged"].sum(),
         }
         over = {"tasks": recorded, "chunk": self.chunk, "mesh": self.mesh}
+
+        def adapted(weights: MetaParams, recorded: Rollouts) -> tuple[Gaussian, Rollouts]:
+            return self._adapted(trees.merge(weights, state.params), recorded)
+
+        def loss(weights: MetaParams, recorded: Rollouts) -> Array:
+            return self._clipped_loss(trees.merge(weights, state.params), recorded)
+
         if (optimizer := self.optimizer) is None:
-            params, good = trpo.step(self._adapted, state.params, self.max_kl, **over)
+            weights, good = trpo.step(adapted, self.trainable(state.params), self.max_kl, **over)
+            params = trees.merge(weights, state.params)
             return state.advance(params, (), good & jnp.isfinite(metrics["loss"])), metrics
 
         def epoch(_: int, now: State) -> State:
+            value, grads = batches.mean_gradient(loss, self.trainable(now.params), **over)
             return now.descend(
-                optimizer, *batches.mean_gradient(self._clipped_loss, now.params, **over)
+                optimizer, value, grads, lambda at: batches.map_tasks(loss, at, **over).mean()
             )
 
         after = lax.fori_loop(0, self.epochs, epoch, state)
@@ -148,8 +222,20 @@ class PolicyLearner(InnerLoop):
         steps: int | None = None,
         *,
         every_step: bool = True,
+        key: Array | None = None,
     ) -> dict[str, Array]:
-        """Returns `Rollouts.summary` and `loss` as `[tasks, steps + 1]`, or for the last step."""
+        """Adapts to each task, and scores the rollouts of each step.
+
+        Args:
+            meta: The `params` of a `State`.
+            tasks: Arrays `[tasks, ...]`.
+            steps: How many steps to take, if not `inner_steps`.
+            every_step: Score before the first step and after each one, not only after the last.
+            key: Not used, because each task has a key of its own.
+
+        Returns:
+            `Rollouts.summary` and `loss`, as `[tasks, steps + 1]` or `[tasks, 1]`.
+        """
 
         def curve(meta: MetaParams, task: PolicyTask) -> dict[str, Array]:
             count = self.inner_steps if steps is None else steps

@@ -11,10 +11,18 @@ _LEAST_LOG_STD = -5.0
 
 
 class Gaussian(NamedTuple):
+    """A normal distribution of actions, with independent coordinates.
+
+    Attributes:
+        mean: `[..., actions]`.
+        log_std: The logarithm of each standard deviation, `[..., actions]`.
+    """
+
     mean: Array
     log_std: Array
 
     def log_prob(self, action: Array) -> Array:
+        """Returns the log density `[...]` of actions `[..., actions]`."""
         standard = (action - self.mean) * jnp.exp(-self.log_std)
         return -(0.5 * standard**2 + self.log_std + 0.5 * math.log(2 * math.pi)).sum(-1)
 
@@ -27,7 +35,14 @@ class Gaussian(NamedTuple):
 
 
 class GaussianPolicy(nn.Module):
-    """Returns the distribution of actions, with a learned deviation, and the last features."""
+    """Maps observations `[..., size]` to a `Gaussian`, and to the features behind its mean.
+
+    The standard deviation is learned, starts at 1, and does not depend on the observation.
+
+    Attributes:
+        backbone: A module that returns `nn.Features`, such as `nn.MLP`.
+        actions: The number of coordinates in an action.
+    """
 
     backbone: nn.Module
     actions: int

@@ -16,15 +16,28 @@ _LARGEST = 1e4  # an observation or reward beyond this means that the simulation
 
 
 class Rollouts(NamedTuple):
+    """Episodes of one task.
+
+    Attributes:
+        observations: `[time, episodes, size]`, after scaling.
+        actions: `[time, episodes, actions]`, before clipping.
+        behaviour: The distribution that the actions came from.
+        rewards: `[time, episodes]`.
+        weights: `[time, episodes]`: 1, or 0 after termination and throughout a diverged episode.
+        advantages: `[time, episodes]`, standardised within the task.
+        measures: The means of the family's own `measures`.
+    """
+
     observations: Array
-    actions: Array  # before clipping
-    behaviour: Gaussian  # the distribution that they came from
+    actions: Array
+    behaviour: Gaussian
     rewards: Array
-    weights: Array  # 1, or 0 after termination and throughout a diverged episode
+    weights: Array
     advantages: Array
     measures: dict[str, Array]
 
     def mean(self, values: Array) -> Array:
+        """Returns the mean of `values[time, episodes]` over the steps that count."""
         return (self.weights * values).sum() / jnp.maximum(self.weights.sum(), 1e-12)
 
     def summary(self) -> dict[str, Array]:
@@ -42,7 +55,19 @@ def simulate(
     episodes: int,
     horizon: int,
 ) -> tuple[Rollouts, Any]:
-    """Runs fresh episodes. Returns them without advantages, and each step's physics."""
+    """Runs fresh episodes of one task.
+
+    Args:
+        family: The environment and its rewards.
+        policy: Maps observations `[episodes, size]` to a `Gaussian`.
+        task: What the family's `sample` drew.
+        key: Seeds the starting states and the actions.
+        episodes: How many run side by side.
+        horizon: Steps in each.
+
+    Returns:
+        The rollouts, with advantages of zero, and Brax's pipeline states `[time, episodes, ...]`.
+    """
     reset_key, noise_key = jax.random.split(key)
 
     def step(carry: tuple, noise: Array) -> tuple[tuple, tuple]:

@@ -1,1 +1,1 @@
-"""Runs described by settings: how each becomes a learner, and how it is stored."""
+"""The run layer: what a run is asked to do, and the driver that trains, stores and tests it."""

@@ -1,8 +1,9 @@
 """Stores a run's arrays and notes with orbax.
 
-Format 1: `checkpoints/<step>/arrays` holds every array by its path in the tree, and
+`checkpoints/<step>/arrays` holds every array by its path in the tree, and
 `checkpoints/<step>/notes` a JSON object with `format`, the arrays' SHA-256 `digest`, and the run's
-own notes. Arrays are stored whole, so a checkpoint opens on any number of devices.
+own notes. Arrays are stored whole, so a checkpoint opens on any number of devices. Format 2 names
+rules and optimisers where format 1 numbered them, and its notes record the run's split.
 """
 
 import hashlib
@@ -17,8 +18,9 @@ import orbax.checkpoint as ocp
 from etils import epath
 
 from camml_jax.meta import trees
+from camml_jax.runs import migrations
 
-FORMAT = 1
+FORMAT = 2
 _KEPT = 2
 _log = logging.getLogger(__name__)
 
@@ -29,10 +31,24 @@ class Checkpoint(NamedTuple):
 
     def fill(self, template: Any, name: str) -> Any:
         """Returns the subtree `name`, in the structure of `template`."""
+        found = {}
         for path, wanted in trees.pick({name: template}).items():
-            if path not in self.arrays or self.arrays[path].shape != wanted.shape:
+            array: Any = self.arrays.get(path)
+            if array is not None and is_key(wanted):
+                array = jax.random.wrap_key_data(array)
+            if array is None or array.shape != wanted.shape:
                 raise ValueError(f"the checkpoint has no {path} of shape {wanted.shape}")
-        return trees.put({name: template}, self.arrays)[name]
+            found[path] = array
+        return trees.put({name: template}, found)[name]
+
+
+def is_key(array: Any) -> bool:
+    return hasattr(array, "dtype") and jax.dtypes.issubdtype(array.dtype, jax.dtypes.prng_key)
+
+
+def as_numpy(array: Any) -> np.ndarray:
+    """Returns an array, or the bits of a random key, on the host."""
+    return np.asarray(jax.random.key_data(array) if is_key(array) else array)
 
 
 def _digest(arrays: dict[str, np.ndarray]) -> str:
@@ -82,6 +98,8 @@ def restore(workdir: Path) -> Checkpoint | None:
                 f"{folder} has format {checkpoint.notes['format']}, and this camml-jax reads up "
                 f"to {FORMAT}: upgrade it"
             )
+        if checkpoint.notes["format"] == 1:
+            return Checkpoint(*migrations.from_format_1(*checkpoint))
         return checkpoint
     if steps:
         raise ValueError(f"every checkpoint in {workdir} is damaged")
@@ -101,8 +119,8 @@ class Saver:
         self._manager = _manager(workdir, max_to_keep=_KEPT, cleanup_tmp_directories=True)
 
     def save(self, step: int, tree: Any, notes: dict[str, Any]) -> None:
-        arrays = jax.device_get(trees.pick(tree))
-        stored = {path.replace("/", ":"): np.asarray(array) for path, array in arrays.items()}
+        arrays = {path: as_numpy(array) for path, array in trees.pick(tree).items()}
+        stored = {path.replace("/", ":"): array for path, array in arrays.items()}
         notes = notes | {"format": FORMAT, "digest": _digest(arrays)}
         items = ocp.args.Composite(
             arrays=ocp.args.StandardSave(stored), notes=ocp.args.JsonSave(notes)

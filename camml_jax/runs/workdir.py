@@ -101,7 +101,7 @@ def claimed(
     with held:
         folder, reserved = Folder(path), dict.fromkeys(names)
         if not (path / MARKER).exists():
-            folder._written = dict.fromkeys(adopt)
+            folder._written = {name: None for name in adopt if (path / name).exists()}
         for name in reserved:
             if not folder._is_free(name):
                 raise ValueError(

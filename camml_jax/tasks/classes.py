@@ -26,23 +26,40 @@ def distinct(key: Array, count: int, available: Array | int) -> Array:
 
 
 class ClassSampler(struct.PyTreeNode):
-    """Support and query come from one draw without replacement, so they never overlap."""
+    """Chooses the items of an episode. Make one with `create`.
 
-    members: Array  # item numbers, grouped by class
+    Support and query come from one draw without replacement, so they never overlap.
+
+    Attributes:
+        members: Item numbers `[items]`, grouped by class.
+        starts: Where each class begins in `members`, `[classes]`.
+        counts: The size of each class, `[classes]`.
+        ways: Classes in an episode.
+        shots: Support items for each class.
+        queries: Query items for each class.
+        variants: How many classes each one stands for, such as its four rotations.
+    """
+
+    members: Array
     starts: Array
     counts: Array
     ways: int = struct.field(pytree_node=False)
     shots: int = struct.field(pytree_node=False)
     queries: int = struct.field(pytree_node=False)
-    variants: int = struct.field(
-        pytree_node=False, default=1
-    )  # each class stands for this many, such as its rotations
+    variants: int = struct.field(pytree_node=False, default=1)
 
     @classmethod
     def create(
         cls, labels: np.ndarray, names: Sequence[str], split: str, **episode: int
     ) -> "ClassSampler":
-        """`labels` index `names`. Items with a negative label are never drawn."""
+        """Groups items by class, and checks that there are enough for an episode.
+
+        Args:
+            labels: `[items]`, indices into `names`. Items labelled -1 are never drawn.
+            names: The classes' names.
+            split: The split's name, for messages.
+            **episode: `ways`, `shots`, `queries` and optionally `variants`.
+        """
         sizes = np.bincount(labels + 1, minlength=len(names) + 1)
         members, starts, counts = (
             np.argsort(labels, kind="stable"),

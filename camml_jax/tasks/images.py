@@ -36,6 +36,7 @@ class ImageSource(Episodes):
 
     @classmethod
     def of(cls, images: np.ndarray, *args: Any, **fields: Any) -> Any:
+        """Makes the source from `uint8` images `[n, h, w, channels]` and its other fields."""
         if images.nbytes <= RESIDENT_BYTES:
             return cls(jnp.asarray(images), None, *args, **fields)
         return cls(None, _OnDisk(images), *args, **fields)
@@ -72,7 +73,15 @@ def _augmented(image: Array, how: dict[str, Array]) -> Array:
 
 
 class ImageEpisodes(ImageSource):
-    """Few-shot classification. A sampler with four variants makes each rotation a class."""
+    """Few-shot classification of images `[examples, h, w, channels]` in `[-1, 1]`.
+
+    Make it by `ImageEpisodes.of(images, sampler)`, from `uint8` images.
+
+    Attributes:
+        sampler: Chooses the images. With four variants, it makes each rotation a class.
+        flip: Mirror images at random.
+        crop: Shift images at random, by up to an eighth of their side.
+    """
 
     sampler: ClassSampler
     flip: bool = struct.field(pytree_node=False, default=False)
@@ -89,10 +98,20 @@ class ImageEpisodes(ImageSource):
 
 
 class ImageBatches(ImageSource):
-    """Batches for supervised pre-training, as tasks with no support set and integer labels."""
+    """Batches for supervised pre-training, as tasks with no support set and integer labels.
 
-    members: Array  # the images to draw from
-    labels: Array  # of the members
+    Make it by `ImageBatches.of(images, members, labels, size)`, from `uint8` images.
+
+    Attributes:
+        members: The numbers of the images to draw from, `[members]`.
+        labels: Their classes, `[members]`.
+        size: Images in a batch.
+        flip: Mirror images at random.
+        crop: Shift images at random, by up to an eighth of their side.
+    """
+
+    members: Array
+    labels: Array
     size: int = struct.field(pytree_node=False)
     flip: bool = struct.field(pytree_node=False, default=False)
     crop: bool = struct.field(pytree_node=False, default=False)
@@ -111,8 +130,15 @@ class ImageBatches(ImageSource):
 class PixelEpisodes(ImageSource):
     """Image completion: predict colours in `[0, 1]` from coordinates in `[0, 1)`.
 
-    The support is `shots` pixels, random or the first in reading order. The queries are a random
-    sample, or the whole picture (support included) if there are enough of them.
+    Inputs are `[pixels, 2]` and targets `[pixels, channels]`. Make it from `uint8` images, by
+    `PixelEpisodes.of(images, count, side, shots, queries)`.
+
+    Attributes:
+        count: The number of images.
+        side: Their height and width.
+        shots: Pixels in the support set.
+        queries: Query pixels, drawn from the whole picture, the support included.
+        ordered: Take the first pixels in reading order as the support, instead of random ones.
     """
 
     count: int = struct.field(pytree_node=False)

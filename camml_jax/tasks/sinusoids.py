@@ -14,7 +14,15 @@ _LOWEST, _HIGHEST = (0.1, 0.8, 0.0), (5.0, 1.2, math.pi)  # amplitude, frequency
 
 
 class Sinusoids(Episodes):
-    """Inputs are uniform in `[-5, 5]`. With `grid`, the queries are evenly spaced instead."""
+    """Waves `A sin(ωx + b)`, for `A` in `[0.1, 5]`, `ω` in `[0.8, 1.2]` and `b` in `[0, π]`.
+
+    Inputs and targets are `[points, 1]`, and inputs are uniform in `[-5, 5]`.
+
+    Attributes:
+        shots: Points in the support set.
+        queries: Query points.
+        grid: Space the queries evenly, instead of drawing them.
+    """
 
     shots: int = struct.field(pytree_node=False)
     queries: int = struct.field(pytree_node=False)

@@ -1,43 +1,70 @@
 """The training binaries. Each parses its flags before it imports JAX."""
 
+import logging
 import os
-import pkgutil
 from collections.abc import Callable, Sequence
 from typing import Any
 
 from camml_experiments import cli, presets
-from camml_experiments.request import Request, from_flags
-from camml_jax.runs.settings import KINDS
+from camml_experiments.request import from_flags
+from camml_jax import Plan
+from camml_jax.runs import plan, trust
 
-# Kind of run: its presets, what builds its experiment, and what it does.
-_BINARIES = {
-    "sinusoid": (presets.SINUSOID, "regression:sinusoids", "few-shot regression of sine waves"),
-    "complete": (presets.COMPLETE, "regression:completion", "completing images from a few pixels"),
-    "classify": (presets.CLASSIFY, "classification:experiment", "few-shot image classification"),
-    "graph": (presets.GRAPH, "graphs:experiment", "few-shot node classification"),
-    "rl": (presets.RL, "rl:experiment", "reinforcement learning tasks"),
+_log = logging.getLogger(__name__)
+_EXAMPLES = {
+    "sinusoid": "--method=caml_gap --shots=10",
+    "complete": "--data=photos --preset=cpu",
+    "classify": "--data=photos --shots=5 --workdir=runs/photos",
+    "graph": "--data=cora.npz --seeds=0,1,2",
+    "rl": "--env=cheetah_direction",
+    "table": "--data=school.csv --task_column=school --target_column=score",
+    "distances": "--data=graphs --dim=2",
 }
 
 
-def builder(kind: str) -> Callable[[Request], Any]:
-    return pkgutil.resolve_name(f"camml_experiments.{_BINARIES[kind][1]}")
-
-
 def main(kind: str, *arguments: str) -> dict[str, Any]:
-    """Runs `camml-<kind>` with these command-line arguments, and returns its results."""
-    known, _, job = _BINARIES[kind]
-    usage = (
-        f"camml-{kind}: meta-trains, validates and tests on {job}.\nRerun a command to resume it."
+    """Runs `camml-<kind>` with these command-line arguments.
+
+    Args:
+        kind: A built-in problem, such as `sinusoid`, or the `MODULE:CLASS` of your own.
+        *arguments: Flags, as in `"--shots=10"`.
+
+    Returns:
+        What it writes to `results.json`.
+    """
+    problem = trust.problem_class(kind, trust_code=True)
+    opening = (
+        f"Example: camml-{kind} {_EXAMPLES.get(kind, '--method=maml')}\n\n"
+        f"{(problem.__doc__ or '').splitlines()[0]}\n"
+        "The command meta-trains, keeps what does best on validation tasks, and tests it. "
+        "Rerun it to resume."
     )
-    request = from_flags(KINDS[kind], known, [kind, *arguments], usage)
+    request = from_flags(problem, presets.BY_KIND.get(kind, {}), [kind, *arguments], opening)
+    _log.info("Starting in %s.", request.parent or request.launches[0].workdir)
 
     # After each of GAP's decompositions, OpenBLAS's idle threads spin on the cores that XLA needs.
     os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
-    from camml_experiments import driver
+    from camml_experiments import outcome, tuning
+    from camml_jax import fit
     from camml_jax.runs import runtime
 
     runtime.start()
-    return driver.run(request, builder(kind)(request))
+    method = Plan.of(*plan.parts(problem, request.launches[0].settings)).method
+    if method.is_curved and method.implementation == "auto" and runtime.is_first_host():
+        tuning.suggest()
+    results = []
+    for settings, workdir in request.launches:
+        run = fit(
+            *plan.parts(problem, settings),
+            workdir=workdir,
+            eval_only=request.eval_only,
+            labels={"preset": request.preset},
+        )
+        outcome.show(run, workdir, request.figures)
+        results.append(run.results)
+    if request.parent:
+        return outcome.pool(results, request.parent, [w for _, w in request.launches])
+    return results[0]
 
 
 def _script(kind: str) -> Callable[[], None]:
@@ -47,4 +74,10 @@ def _script(kind: str) -> Callable[[], None]:
     return cli.binary(run)
 
 
-sinusoid, complete, classify, graph, rl = map(_script, _BINARIES)
+sinusoid = _script("sinusoid")
+complete = _script("complete")
+classify = _script("classify")
+graph = _script("graph")
+rl = _script("rl")
+table = _script("table")
+distances = _script("distances")

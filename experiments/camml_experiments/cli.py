@@ -14,7 +14,6 @@ from typing import Any
 from absl import flags
 
 _FAULTS = flags.Error, ValueError, OSError, ImportError, FloatingPointError, MemoryError
-_INTERRUPTED = 128 + signal.SIGINT
 
 
 def _describe(flag: flags.Flag) -> str:
@@ -68,14 +67,14 @@ def _prompt_interrupts() -> Iterator[None]:
     listener, alarm = socket.socketpair()
     alarm.setblocking(False)
 
-    def leave(*_: Any) -> None:
-        os._exit(_INTERRUPTED)
+    def leave(number: int, frame: object = None) -> None:
+        os._exit(128 + number)
 
     def listen() -> None:
         with listener:
             while received := listener.recv(1):
-                if received[0] == signal.SIGINT and signal.getsignal(signal.SIGINT) is leave:
-                    leave()
+                if received[0] == signal.SIGINT and signal.getsignal(signal.SIGINT) == leave:
+                    os._exit(128 + signal.SIGINT)
 
     threading.Thread(target=listen, daemon=True).start()
     handler, wakeup = signal.signal(signal.SIGINT, leave), signal.set_wakeup_fd(alarm.fileno())

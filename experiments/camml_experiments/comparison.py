@@ -1,4 +1,4 @@
-"""`make run`: CAML beside MAML and the zero-curvature control, on the CAML paper's sinusoids."""
+"""`make run`: CAML beside its conditioned control and MAML, on the CAML paper's sinusoids."""
 
 from collections.abc import Sequence
 
@@ -7,7 +7,7 @@ from camml_experiments import binaries, cli, report
 
 def main(argv: Sequence[str]) -> None:
     """Further arguments are flags for all three runs."""
-    workdirs = {method: f"runs/sinusoid/{method}" for method in ("caml", "maml", "control")}
+    workdirs = {method: f"runs/sinusoid/{method}" for method in ("caml", "conditioned", "maml")}
     for method, workdir in workdirs.items():
         binaries.main("sinusoid", f"--method={method}", f"--workdir={workdir}", *argv[1:])
     report.main([argv[0], "--out=runs/sinusoid", "--tasks=0", *workdirs.values()])

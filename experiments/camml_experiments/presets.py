@@ -7,28 +7,12 @@ Presets = dict[str, dict[str, Any]]
 _GAP_PROTOCOL = {
     "method": "gap", "meta_batch": 4, "inner_steps": 5, "eval_inner_steps": 10, "inner_rate": 0.01,
     "inner_clip": 0.0, "extra_step_scale": 1.0, "cosine": False, "multi_step_loss": False,
+    "outer_clip": 0.0,
 }  # fmt: skip
 _BEST = _GAP_PROTOCOL | {
-    "method": "maml_meta_curvature_per_step", "steps": 70_000, "inner_steps": 10, "queries": 50,
+    "method": "meta_curvature_per_step", "steps": 70_000, "inner_steps": 10, "queries": 50,
     "inner_clip": 10.0, "outer_rate": 4e-3, "cosine": True, "eval_every": 5000,
-}  # fmt: skip
-
-# What did best on validation tasks, by kind of run and the first word of the method or the
-# environment. Presets and flags override them.
-TUNED: dict[str, Presets] = {
-    "sinusoid": {
-        "caml": {"inner_rate": 0.001, "extra_step_scale": 0.25},
-        "maml": {"outer_rate": 5e-3},
-    },
-    "rl": {
-        "maml": {"inner_rate": 0.1},  # a method's entry overrides an environment's
-        # Its rollouts cost almost nothing, so each update takes fresh ones.
-        "navigation": {
-            "steps": 500, "epochs": 1, "meta_batch": 5, "rollouts": 20, "discount": 0.9,
-            "inner_rate": 0.15, "outer_rate": 3e-3, "extra_step_scale": 0.5,
-            "extra_step_decay": 0.6, "val_tasks": 60,
-        },
-    },
+    "outer_clip": 10.0,
 }  # fmt: skip
 
 _PROTOCOLS: Presets = {
@@ -115,4 +99,12 @@ RL: Presets = {
     "paper": _RL_PAPER,
     "paper_navigation": _RL_PAPER | {"env": "navigation_squared"},
     "cpu": {},  # the defaults are sized for one
+}
+
+BY_KIND = {
+    "sinusoid": SINUSOID,
+    "complete": COMPLETE,
+    "classify": CLASSIFY,
+    "graph": GRAPH,
+    "rl": RL,
 }

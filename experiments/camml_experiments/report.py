@@ -1,138 +1,159 @@
-"""camml-report WORKDIR...: compares finished runs.
+"""Example: camml-report runs/caml runs/maml --figures=pdf
 
-Prints a table with 95% intervals and the published figures. A run that shares its test tasks with
-an earlier row is also compared with that row, task by task. Draws the adaptation curves, and for
-each run that adapts its curvature, what the curvature does.
+Compares finished runs in a table, with 95% intervals and the published figures. Runs that differ
+only in their seeds share a row, whose interval includes the spread between them. A row that has the
+same test tasks as an earlier one is also compared with it, task by task. The command draws the
+adaptation curves and, for each run that adapts its curvature, what the curvature does.
 """
 
-import json
 import logging
+import re
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 from absl import flags
 
-from camml_experiments import cli, plots, published
-from camml_experiments.scores import interval
-from camml_experiments.workdir import RESULTS_FORMAT
+from camml_experiments import cli, plots, pooling, published
+from camml_experiments.pooling import Results
+from camml_jax.runs import records, workdir
+from camml_jax.runs.scores import difference
 
 _log = logging.getLogger(__name__)
-# Runs that agree on these were tested on the same tasks.
-_TASK_FLAGS = (
-    "data",
-    "split_seed",
-    "ways",
-    "shots",
-    "ordered",
-    "image_size",
-    "fanout",
-    "env",
-    "backend",
-    "rollouts",
-    "horizon",
-)
+_COLUMNS = (
+    "run", "task", "method", "updates", "seeds", "tasks", "metric", "mean", "baseline", "published",
+    "paired difference",
+)  # fmt: skip
 
 
 def read(path: Path) -> dict[str, Any]:
     """Reads a workdir's results, or a results file."""
-    file = path / "results.json" if path.is_dir() else path
-    if not file.exists():
-        raise FileNotFoundError(f"{file} does not exist: has the run finished?")
-    try:
-        results = json.loads(file.read_text())
-        newer = results["format"] > RESULTS_FORMAT
-    except (ValueError, KeyError, TypeError):
-        raise ValueError(f"{file} is not a results file") from None
-    if newer:
-        raise ValueError(f"{file} has format {results['format']}: upgrade camml-jax to read it")
-    return results
+    return records.read_results(path / "results.json" if path.is_dir() else path)
 
 
-def _tasks(results: Mapping[str, Any]) -> tuple:
+def _task_name(results: Results) -> str:
     settings = results["flags"]
-    queries = settings["queries"] if results["metric"] == "accuracy" else None
-    return results["kind"], queries, *map(settings.get, _TASK_FLAGS)
+    if "env" in results:
+        return f"{results['env']} ({results['backend']})"
+    words = [published.data_name(settings.get("data")) or results["kind"].rpartition(":")[2]]
+    words += [f"{settings[name]}-{name[:-1]}" for name in ("ways", "shots") if name in settings]
+    if settings.get("ordered"):
+        words.append("ordered")
+    if "normalisation" in results:
+        words.append(results["normalisation"])
+    return " ".join(words)
 
 
-def _task_name(results: Mapping[str, Any]) -> str:
-    settings = results["flags"]
-    if results["kind"] == "rl":
-        return f"{settings['env']} ({results['backend']})"
-    words = [published.data_name(settings.get("data")) or results["kind"]]
-    words += [f"{settings['ways']}-way"] if "ways" in settings else []
-    words += [f"{settings['shots']}-shot", "ordered" * settings.get("ordered", False)]
-    return " ".join(filter(None, [*words, results.get("normalisation")]))
+def _rows(runs: Mapping[str, Results]) -> dict[str, list[Results]]:
+    """Names each group of seeds by what their runs' names share."""
+    rows: dict[str, list[Results]] = {}
+    for group in pooling.groups(runs):
+        first = next(iter(group))
+        stem = re.sub(r"[-_/]*(seed)?[-_]*\d+$", "", first)
+        is_shared = len(group) > 1 and all(name.startswith(stem) for name in group)
+        name = stem if is_shared and stem and stem not in (*runs, *rows) else first
+        rows[name] = list(group.values())
+    return rows
 
 
-def table(runs: Mapping[str, Mapping[str, Any]]) -> str:
-    rows = [
-        [
-            "run",
-            "task",
-            "method",
-            "updates",
-            "tasks",
-            "metric",
-            "mean",
-            "published",
-            "paired difference",
+def _paired(name: str, rows: Mapping[str, list[Results]]) -> str:
+    own = rows[name]
+    if not (tasks := pooling.tasks(own[0])):
+        return "tasks unknown: test again with --eval_only"
+    first = next(other for other, seeds in rows.items() if pooling.tasks(seeds[0]) == tasks)
+    if first == name:
+        return ""
+    count = min(len(results["scores"]) for results in (*own, *rows[first]))
+    mean, ci95 = difference(pooling.scores(own, count), pooling.scores(rows[first], count))
+    caveat = " (one seed)" if min(len(own), len(rows[first])) == 1 else ""
+    return f"{mean:+.3g} ± {ci95:.2g} from {first}{caveat}"
+
+
+def table(runs: Mapping[str, Results]) -> str:
+    """Returns a Markdown table of results, given by their runs' names."""
+    rows, cells = _rows(runs), [list(_COLUMNS), ["---"] * len(_COLUMNS)]
+    for name, seeds in rows.items():
+        results = pooling.pooled(seeds)
+        baseline, figure = results.get("baseline"), published.figure(results)
+        row = [
+            name,
+            _task_name(results),
+            pooling.method_name(results),
+            str(results["steps_taken"]),
+            str(len(seeds)),
+            str(len(results["scores"])),
+            results["metric"],
+            f"{results['mean']:.4g} ± {results['ci95']:.2g}",
+            f"{baseline['mean']:.4g} ({baseline['name']})" if baseline else "",
+            f"{figure:.4g}" if figure else "",
+            _paired(name, rows),
         ]
-    ]
-    rows.append(["---"] * len(rows[0]))
-    for name, results in runs.items():
-        first = next(other for other in runs if _tasks(runs[other]) == _tasks(results))
-        pairs = np.array([*zip(results["scores"], runs[first]["scores"], strict=False)])
-        change = interval(pairs[:, 0] - pairs[:, 1])
-        rows.append(
-            [
-                name,
-                _task_name(results),
-                results["flags"]["method"],
-                str(results["steps_taken"]),
-                str(len(results["scores"])),
-                results["metric"],
-                f"{results['mean']:.4g} ± {results['ci95']:.2g}",
-                f"{figure:.4g}" if (figure := published.figure(results)) else "",
-                "" if first == name else f"{change[0]:+.3g} ± {change[1]:.2g} from {first}",
-            ]
-        )
-    cells = [[cell.replace("|", r"\|").replace("<", r"\<") for cell in row] for row in rows]
+        cells.append([_as_text(cell) for cell in row])
     widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
     return "\n".join(f"| {' | '.join(map(str.ljust, row, widths))} |" for row in cells)
 
 
+def _as_text(cell: str) -> str:
+    """Keeps a name from breaking the table, or from becoming HTML or a link."""
+    return " ".join(cell.split()).translate({ord(sign): f"\\{sign}" for sign in "\\|<["})
+
+
+def _named(arguments: Sequence[str]) -> dict[str, Path]:
+    """Names each run by its folder. A folder of several seeds stands for them all."""
+    paths = [Path(argument).expanduser() for argument in arguments]
+    paths = [path.parent if path.name == "results.json" else path for path in paths]
+    are_distinct = len({path.name for path in paths}) == len(paths)
+    named: dict[str, Path] = {}
+    for path in paths:
+        name = path.name if are_distinct and path.name else str(path)
+        seeds = sorted(seed.parent for seed in path.glob("seed-*/results.json"))
+        named |= {f"{name}/{seed.name}": seed for seed in seeds} or {name: path}
+    return named
+
+
+def _earlier_report(out: Path) -> list[str]:
+    """Format 1 kept no list of its files, and its reports are known by their table's header."""
+    text = (out / "table.md").read_bytes() if (out / "table.md").is_file() else b""
+    header = [cell.strip() for cell in text.partition(b"\n")[0].split(b"|")]
+    if header[1:3] != [b"run", b"task"] or b"paired difference" not in header:
+        return []
+    return ["table.md", "adaptation.png", *(path.name for path in out.glob("curvature-*.png"))]
+
+
 def main(argv: Sequence[str]) -> None:
+    """Runs `camml-report` on a command line, whose first word is the program's name."""
     values = flags.FlagValues()
     flags.DEFINE_string("out", "runs/report", "The folder for the table and the figures.", values)
     flags.DEFINE_integer(
         "tasks", 50, "Test tasks for the curvature figures; 0 for none.", 0, 10_000, values
     )
-    paths = [Path(path) for path in cli.parse(values, argv, __doc__, positional=True)]
-    if not paths:
+    flags.DEFINE_enum("figures", "png", ["png", "svg", "pdf"], "The figures' format.", values)
+    flags.DEFINE_boolean(
+        "trust_code", False, "Import the code that runs name, to draw them.", values
+    )
+    folders = _named(cli.parse(values, argv, __doc__, positional=True))
+    if not folders:
         raise ValueError("name at least one workdir")
-    paths = [path.parent if path.name == "results.json" else path for path in paths]
-    short = len({path.name for path in paths}) == len(paths)
-    folders = {path.name if short and path.name else str(path): path for path in paths}
-    runs, out = {name: read(path) for name, path in folders.items()}, Path(values.out)
-    print(text := table(runs), flush=True)
-    out.mkdir(parents=True, exist_ok=True)
-    (out / "table.md").write_text(text + "\n", "utf-8")
-    plots.adaptation_curves(out / "adaptation.png", runs)
-    drawn = ["adaptation.png"]
-    for number, (name, results) in enumerate(runs.items(), 1):
-        if values.tasks and results["kind"] != "rl" and folders[name].is_dir():
+    runs, out = {name: read(path) for name, path in folders.items()}, Path(values.out).expanduser()
+    text = table(runs)
+    print(text, flush=True)
+    with workdir.claimed(out, adopt=_earlier_report(out)) as folder:
+        written = folder.write("table.md", lambda path: path.write_text(text + "\n", "utf-8"))
+        canvas = plots.Canvas(folder, values.figures)
+        plots.adaptation_curves(canvas, {n: pooling.pooled(s) for n, s in _rows(runs).items()})
+        for number, group in enumerate(pooling.groups(runs) if values.tasks else [], 1):
             from camml_experiments import curvature_figures
 
-            picture = out / f"curvature-{number}-{Path(name).name}.png"
+            name = next(iter(group))
             try:
-                drawn += [picture.name] * curvature_figures.draw(
-                    folders[name], results, values.tasks, picture
-                )
-            except FileNotFoundError as error:
+                run = curvature_figures.reopened(folders[name], runs[name], values.trust_code)
+            except (OSError, ValueError) as error:
                 _log.warning("No curvature figures for %s: %s", name, error)
-    print(f"In {out}: table.md, {', '.join(drawn)}")
+                continue
+            if run:
+                stem = f"curvature-{number}-{Path(name).name}"
+                curvature_figures.draw(run, values.tasks, canvas, stem)
+    print(f"In {out}: {', '.join([written.name, *canvas.drawn])}")
 
 
 run = cli.binary(main)

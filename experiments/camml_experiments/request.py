@@ -1,8 +1,9 @@
-"""Turns flags and presets into the settings and the folder of a run."""
+"""Turns flags and presets into the settings and the folders of runs."""
 
-import dataclasses
+import collections
 import hashlib
 import json
+import textwrap
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -10,72 +11,144 @@ from typing import Any, NamedTuple
 from absl import flags
 
 from camml_experiments import cli
-from camml_experiments.presets import TUNED
-from camml_jax.runs.settings import Settings
+from camml_jax import Base, Method, Plan, Problem, Schedule
+from camml_jax.runs import plan as plans
+from camml_jax.runs import records, trust
 
-_DEFINE: dict[Any, Callable] = {
+_DEFINE: dict[type, Callable] = {
     bool: flags.DEFINE_boolean,
     int: flags.DEFINE_integer,
-    float: flags.DEFINE_float,
-    float | None: flags.DEFINE_float,
     str: flags.DEFINE_string,
 }
-# Settings that leave the trained parameters alone, so a rerun may change them.
-FREE = {"steps", "eval_tasks", "chunk", "remat", "implementation", "pretrain_dir"}
+_RUN_FLAGS = "preset", "workdir", "seeds", "eval_only", "trust_code", "figures"
+
+
+class Launch(NamedTuple):
+    """One call of `fit`."""
+
+    settings: dict[str, Any]  # only those that the flags, the preset or a stored run gave
+    workdir: Path
 
 
 class Request(NamedTuple):
     """What a training binary was asked to do."""
 
-    settings: Any
-    workdir: Path
-    preset: str | None = None
-    eval_only: bool = False
-    save_seconds: float = 60
+    launches: list[Launch]
+    parent: Path | None  # holds the launches of `--seeds`
+    preset: str | None
+    eval_only: bool
+    figures: str
+
+
+def _define(problem: type[Problem], presets: Mapping[str, dict]) -> flags.FlagValues:
+    values = flags.FlagValues()
+    defaults = Plan.of(*plans.parts(problem, {})).settings
+    for name, option in plans.declared(problem).items():
+        choices = [*option.of, "MODULE:FUNCTION"] if option.is_code else option.of
+        help = f"{option.help} One of {', '.join(choices)}." if option.of else option.help
+        define = _DEFINE.get(type(option.default), flags.DEFINE_float)
+        define(name, defaults[name], help, flag_values=values)
+    flags.DEFINE_string("preset", None, "Named settings, which flags override.", values)
+    flags.DEFINE_string("workdir", None, "The run's folder. By default it is under runs/.", values)
+    flags.DEFINE_list("seeds", None, "Run each of these seeds, as in 0,1,2, and pool them.", values)
+    flags.DEFINE_boolean("eval_only", False, "Only test the run in --workdir.", values)
+    flags.DEFINE_boolean(
+        "trust_code", False, "Let --eval_only import the code that it names.", values
+    )
+    flags.DEFINE_enum("figures", "png", ["png", "svg", "pdf"], "The pictures' format.", values)
+    return values
+
+
+def _usage(problem: type[Problem], presets: Mapping[str, dict], opening: str) -> str:
+    """Adds the presets, and the defaults that depend on the method."""
+    usual = Plan.of(*plans.parts(problem, {})).settings
+    lines = [f"Presets: {', '.join(presets)}."] if presets else []
+    for base in Base:
+        own = Plan.of(problem(), Method(base.value), Schedule()).settings
+        del own["method"]
+        if other := [plans.as_flag(name, x) for name, x in own.items() if x != usual[name]]:
+            lines.append(f"With --method={base.value}, the defaults are {' '.join(other)}.")
+    return "\n".join([opening, "", *(textwrap.fill(line, 100) for line in lines)])
 
 
 def from_flags(
-    kind: type[Settings], presets: Mapping[str, dict], argv: Sequence[str], usage: str
+    problem: type[Problem], presets: Mapping[str, dict], argv: Sequence[str], opening: str
 ) -> Request:
-    values = flags.FlagValues()
-    for field in dataclasses.fields(kind):
-        choices = f" One of {', '.join(field.metadata['of'])}." if field.metadata["of"] else ""
-        _DEFINE[field.type](
-            field.name, field.default, field.metadata["help"] + choices, flag_values=values
+    values, specs = _define(problem, presets), plans.declared(problem)
+    groups = collections.defaultdict(list, {"The run": list(_RUN_FLAGS)})
+    for name, option in specs.items():
+        groups[option.group].append(name)
+    cli.parse(values, argv, _usage(problem, presets, opening), groups=groups)
+    if values.preset is not None and values.preset not in presets:
+        raise ValueError(f"--preset={values.preset} is not one of {', '.join(presets)}")
+    if values.trust_code and not values.eval_only:
+        raise ValueError("--trust_code cannot act here, because it needs --eval_only: remove it")
+    given = {name: values[name].value for name in specs if values[name].present}
+    preset = presets.get(values.preset, {})
+
+    def launch(given: dict[str, Any], workdir: Path | None) -> Launch:
+        stored = {}
+        if values.eval_only and workdir:
+            stored = _stored(problem, workdir, given, values.trust_code)
+        # A preset serves every method, so whatever it sets that cannot act is dropped.
+        idle = Plan.of(*plans.parts(problem, stored | preset | given)).idle
+        settings = stored | {name: x for name, x in preset.items() if name not in idle} | given
+        return Launch(
+            settings, workdir or _default_workdir(Plan.of(*plans.parts(problem, settings)))
         )
-    flags.DEFINE_enum("preset", None, list(presets), "Settings that flags override.", values)
-    flags.DEFINE_string("workdir", None, "The run's folder. By default it is under runs/.", values)
-    flags.DEFINE_boolean(
-        "eval_only", False, "Test the run in --workdir, with its settings.", values
-    )
-    flags.DEFINE_float("save_seconds", 60, "Time between checkpoints.", 0, flag_values=values)
-    tuned = "".join(
-        f"\nDefaults for {base}: {own}" for base, own in TUNED.get(kind.kind, {}).items()
-    )
-    cli.parse(values, argv, f"{usage}\nPresets: {', '.join(presets)}{tuned}")
 
-    given = {
-        f.name: values[f.name].value for f in dataclasses.fields(kind) if values[f.name].present
-    }
-    chosen: dict[str, Any] = presets.get(values.preset, {}) | given
-    if chosen.get("data") and Path(chosen["data"]).expanduser().exists():
-        chosen["data"] = str(Path(chosen["data"]).expanduser().resolve())
-    if values.eval_only and values.workdir:
-        stored = Path(values.workdir) / "settings.json"
-        if not stored.exists():
-            raise FileNotFoundError(f"{values.workdir} holds no run to test")
-        run = json.loads(stored.read_text())
-        chosen = (vars(kind.stored(run["settings"])) if run["kind"] == kind.kind else {}) | chosen
-    for name in "method", "env":
-        word = chosen.get(name, getattr(kind, name, "")).partition("_")[0]
-        chosen = TUNED.get(kind.kind, {}).get(word, {}) | chosen
-    settings = kind(**chosen)
-    workdir = Path(values.workdir or default_workdir(settings))
-    return Request(settings, workdir, values.preset, values.eval_only, values.save_seconds)
+    workdir = Path(values.workdir).expanduser() if values.workdir else None
+    if values.seeds is None:
+        launches, parent = [launch(given, workdir)], None
+    else:
+        seeds = _seeds(values.seeds, given)
+        parent = workdir or Path(f"{launch(given, None).workdir}-seeds")
+        if records.read_settings(parent):
+            raise ValueError(f"{parent} holds a single run: choose another folder for --seeds")
+        launches = [launch(_with_seed(given, seed), parent / f"seed-{seed}") for seed in seeds]
+    return Request(launches, parent, values.preset, values.eval_only, values.figures)
 
 
-def default_workdir(settings: Settings) -> Path:
-    """A folder of its own for each choice of settings, so that a rerun resumes."""
-    fixed = {name: value for name, value in vars(settings).items() if name not in FREE}
+def _seeds(words: Sequence[str], given: Mapping[str, Any]) -> list[int]:
+    if "seed" in given:
+        raise ValueError("--seed cannot act beside --seeds: remove one")
+    seeds = [int(word) for word in words if word.strip().isdecimal()]
+    if not words or len({*seeds}) != len(words):
+        raise ValueError(f"--seeds takes different whole numbers, as in 0,1,2, not {words}")
+    return seeds
+
+
+def _with_seed(given: dict[str, Any], seed: int) -> dict[str, Any]:
+    own = given | {"seed": seed}
+    if shared := given.get("pretrain_dir"):  # a pre-training depends on the seed too
+        own["pretrain_dir"] = str(Path(shared) / f"seed-{seed}")
+    return own
+
+
+def _stored(
+    problem: type[Problem], workdir: Path, given: Mapping[str, Any], trust_code: bool
+) -> dict[str, Any]:
+    """Returns the settings of the run that `--eval_only` will test."""
+    if not (run := records.read_settings(workdir)):
+        raise FileNotFoundError(f"{workdir} holds no run to test")
+    if run["kind"] != problem.kind:
+        raise ValueError(f"{workdir} holds a run of {run['kind']}: choose another folder")
+    if not trust_code:
+        trust.refuse_code(problem, run["settings"], passed=given)
+    return Plan.stored(problem, run["settings"]).settings
+
+
+def _default_workdir(plan: Plan) -> Path:
+    """The folder under `runs/` that holds a run with these settings, or else a new one for them.
+
+    Folders are known by their settings and not by their names, which a new flag would change.
+    """
+    kind = plan.problem.kind
+    for folder in sorted(Path("runs").glob(f"{kind}-*")):
+        run = records.read_settings(folder)
+        if run and run["kind"] == kind and not plan.differences(run["settings"]):
+            return folder
+    specs = plans.declared(type(plan.problem))
+    fixed = {name: x for name, x in plan.settings.items() if specs[name].may_change != "always"}
     digest = hashlib.sha256(json.dumps(fixed, sort_keys=True).encode()).hexdigest()[:8]
-    return Path("runs") / f"{settings.kind}-{settings.method}-{digest}"
+    return Path("runs") / f"{kind}-{plan.method.method}-{digest}"

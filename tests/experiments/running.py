@@ -9,6 +9,7 @@ import numpy as np
 
 from camml_experiments import binaries
 from camml_jax.runs import checkpoints
+from tests.samples import save
 
 TINY = [
     "--method=maml",
@@ -23,6 +24,16 @@ TINY = [
 
 def sinusoid(workdir, *flags):
     return binaries.main("sinusoid", *TINY, f"--workdir={workdir}", *flags)
+
+
+def noisy_classes(root, labels, each=4):
+    """Class folders of 16x16 images so noisy that a score depends on which classes are drawn."""
+    for label in labels:
+        pattern = np.random.default_rng(label).normal(128, 20, (4, 4, 3)).repeat(4, 0).repeat(4, 1)
+        for i in range(each):
+            noise = np.random.default_rng([label, i, 1]).normal(0, 40, pattern.shape)
+            save(root / f"class {label}" / f"{i}.png", np.uint8((pattern + noise).clip(0, 255)))
+    return root
 
 
 def child(binary, *flags, **environment):

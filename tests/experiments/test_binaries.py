@@ -1,7 +1,5 @@
 import csv
-import dataclasses
 import io
-import json
 import shutil
 import subprocess
 import sys
@@ -10,15 +8,17 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from scipy import sparse
 
 import camml_jax
-from camml_experiments import binaries, cli, predict, presets, published, report
-from camml_experiments.request import from_flags
-from camml_jax.runs import trained
-from camml_jax.runs.settings import KINDS
+from camml_experiments import binaries, cli, predict, presets, report
+from camml_jax.meta import trees
+from camml_jax.problems import Classify, labelling
+from camml_jax.runs import checkpoints, records
 from camml_jax.tasks import ClassSampler, Examples, ImageEpisodes
+from tests import plans
 from tests.experiments.running import assert_same_arrays, child, finish
-from tests.samples import class_folders, graph_tables, picture, save
+from tests.samples import class_folders, picture, save
 
 BRIEF = [
     "--steps=3",
@@ -26,7 +26,6 @@ BRIEF = [
     "--eval_inner_steps=1",
     "--eval_tasks=4",
     "--val_tasks=2",
-    "--factors=2",
 ]
 KEY = jax.random.key(0)
 
@@ -45,10 +44,16 @@ KEY = jax.random.key(0)
         ("--data={} --ways=2", "need 16 examples a class"),
         ("--data={} --ways=2 --queries=1 --factors=7", "cannot be split into 7"),
         ("--eval_only", "holds no run"),
+        ("--method=maml --fixed_curvature=-1", "--fixed_curvature=-1.0 cannot act"),
+        ("--pretrain_dir=shared", "it needs --pretrain_steps"),
+        ("--method=prototypes_gap", "takes no inner steps"),
+        ("--seeds=0,x", "different whole numbers"),
+        ("--data={} --ways=2 --queries=1 --rule=no_such:rule", "cannot load no_such:rule"),
+        ("--data={} --ways=2 --queries=1 --pretrain_steps=1 --pretrain_dir={run}", "own --workdir"),
     ],
 )
 def test_bad_input_gets_one_line(flags, cause, tmp_path, monkeypatch):
-    flags = flags.format(class_folders(tmp_path / "data")).split()
+    flags = flags.format(class_folders(tmp_path / "data"), run=tmp_path / "run").split()
     monkeypatch.setattr(sys, "argv", ["camml-classify", f"--workdir={tmp_path / 'run'}", *flags])
     monkeypatch.setattr(cli, "_log_to_terminal", lambda: None)
     with pytest.raises(SystemExit) as stop:
@@ -59,36 +64,12 @@ def test_bad_input_gets_one_line(flags, cause, tmp_path, monkeypatch):
 
 def test_help_lists_flags_and_presets_without_jax():
     text = finish(child("graph", "--help"))
+    assert text.startswith("Example: camml-graph") and "\nCurvature:\n" in text
     assert "--fanout" in text and "5way_1shot" in text and "--env" not in text
     code = "from camml_experiments import binaries, predict, report\n"
+    code += "try: binaries.main('rl', '--help')\nexcept SystemExit: pass\n"
     code += "import sys; assert 'jax' not in sys.modules"
-    subprocess.run([sys.executable, "-c", code], check=True)
-
-
-def test_a_flag_overrides_its_preset():
-    for kind, (known, *_) in binaries._BINARIES.items():
-        for name, preset in known.items():
-            settings = from_flags(
-                KINDS[kind], known, [kind, f"--preset={name}", "--steps=7"], ""
-            ).settings
-            assert vars(settings).items() >= (preset | {"steps": 7}).items()
-
-
-def test_tuned_defaults_follow_the_environment_and_yield_to_flags():
-    def chosen(*flags):
-        return from_flags(KINDS["rl"], presets.RL, ["rl", *flags], "").settings
-
-    assert chosen().epochs == 1 < chosen("--env=ant_direction").epochs
-    assert chosen("--epochs=3").epochs == 3
-
-
-def test_a_run_stored_before_a_flag_existed_keeps_its_behaviour(tmp_path):
-    old = vars(KINDS["rl"]())
-    del old["point_spread"], old["extra_step_decay"]
-    (tmp_path / "settings.json").write_text(json.dumps({"kind": "rl", "settings": old}))
-    flags = ["rl", "--eval_only", f"--workdir={tmp_path}"]
-    settings = from_flags(KINDS["rl"], presets.RL, flags, "").settings
-    assert (settings.point_spread, settings.extra_step_decay) == (0.2, 1)
+    subprocess.run([sys.executable, "-c", code], check=True, capture_output=True)
 
 
 @pytest.fixture(scope="module")
@@ -102,7 +83,7 @@ def classifier(tmp_path_factory):
         "--width=8",
     )
     return folder, binaries.main(
-        "classify", *BRIEF, *flags, "--pretrain_steps=2", "--flip", "--crop"
+        "classify", *BRIEF, *flags, "--factors=2", "--pretrain_steps=2", "--flip", "--crop"
     )
 
 
@@ -110,7 +91,7 @@ def test_classification_learns_from_its_pretraining(classifier):
     folder, results = classifier
     assert results["mean"] > 0.9 and results["normalisation"] == "inductive"
     kernels = [
-        trained.checkpoints.restore(run).arrays["best/model/params/backbone/conv_1/kernel"]
+        checkpoints.restore(run).arrays["best/model/params/backbone/conv_1/kernel"]
         for run in (folder, folder / "pretraining")
     ]
     assert 0 < np.abs(kernels[0] - kernels[1]).max() < 0.01
@@ -156,29 +137,23 @@ def test_a_query_is_the_same_alone_and_padding_is_ignored(classifier):
 def test_queries_are_labelled_alike_in_parts(classifier, monkeypatch):
     run, images = camml_jax.load(classifier[0]), [picture(i % 3, i) for i in range(8)]
     whole = run.classify(images[:3], "abc", images[3:])
-    monkeypatch.setattr(trained, "_QUERIES_AT_ONCE", 3)
+    monkeypatch.setattr(labelling, "_QUERIES_AT_ONCE", 3)
     parts = run.classify(images[:3], "abc", images[3:])
     assert parts[0] == whole[0] == [*"abcab"]
     np.testing.assert_allclose(parts[1], whole[1], atol=1e-4)
 
 
-def test_report_draws_and_pairs(classifier, tmp_path, capsys):
-    twin = shutil.copy(classifier[0] / "results.json", tmp_path / "twin.json")
-    report.main(["", str(classifier[0]), str(twin), f"--out={tmp_path}", "--tasks=2"])
-    assert "+0 ± 0 from" in capsys.readouterr().out
-    assert len([*tmp_path.glob("*.png")]) == 2
-    assert published.figure(classifier[1]) is None
-    flags = classifier[1]["flags"] | {"ways": 5, "data": "cub_gap:birds.tgz", "method": "gap"}
-    assert published.figure(
-        {"kind": "classify", "flags": flags, "trained_on": "mini_imagenet:x"}
-    ) == pytest.approx(0.4474)
+def test_report_draws_what_curvature_does(classifier, tmp_path):
+    report.main(["", str(classifier[0]), f"--out={tmp_path}", "--tasks=2", "--figures=svg"])
+    (figure,) = tmp_path.glob("curvature-*.svg")
+    assert "component 1" in figure.read_text() and (tmp_path / "adaptation.svg").exists()
 
 
 def test_a_checkpoint_is_tested_on_other_data(classifier, tmp_path):
     folder = shutil.copytree(classifier[0], tmp_path / "run")
     np.savez(
         tmp_path / "test.npz",
-        images=np.stack([picture(i // 4, i)[..., 0].repeat(2, 0) for i in range(8)]),
+        images=np.stack([picture(50 + i // 4, i)[..., 0].repeat(2, 0) for i in range(8)]),
         labels=np.arange(8) // 4,
     )
     results = binaries.main(
@@ -202,8 +177,8 @@ def test_a_checkpoint_is_tested_on_other_data(classifier, tmp_path):
     ],
 )
 def test_other_methods_take_real_steps(flags):
-    settings = KINDS["classify"](**{"width": 4, "factors": 2, "ways": 2, "inner_steps": 1} | flags)
-    recipe = trained.build(settings, (16, 16, 3))
+    small = {"width": 4, "factors": 2, "ways": 2, "inner_steps": 1}
+    recipe = plans.recipe(Classify, (16, 16, 3), **small | flags)
     sampler = ClassSampler.create(np.arange(8) // 4, "ab", "train", ways=2, shots=1, queries=2)
     tasks = ImageEpisodes.of(np.stack([picture(i) for i in range(8)]), sampler).sample(KEY[None])
     before = jax.jit(recipe.init)(KEY)
@@ -217,10 +192,9 @@ def test_other_methods_take_real_steps(flags):
 
 @pytest.mark.parametrize("name", presets.ABLATIONS)
 def test_each_ablation_removes_what_it_names(name):
-    settings = dataclasses.replace(KINDS["classify"](), **presets.ABLATIONS[name])
-    recipe = trained.build(settings, (16, 16, 3))
+    recipe = plans.recipe(Classify, (16, 16, 3), **presets.ABLATIONS[name])
     params = jax.eval_shape(recipe.init, KEY).params
-    paths = " ".join(trained.meta.trees.pick(params))
+    paths = " ".join(trees.pick(params))
     assert ("mlp" in paths) == ("cgs" in name or name == "no_attention")
     assert ("lstm" in paths) == (name in ("mm_cus", "mm_cus_no_rates", "no_attention"))
     assert ("/rates/" in paths) == (name in ("mm_cus", "mm_cus_no_directions", "no_attention"))
@@ -240,9 +214,19 @@ def test_completion(tmp_path):
     assert results["by_step"][1] < results["by_step"][0] and (tmp_path / "completions.png").exists()
 
 
-def test_graphs(tmp_path):
-    flags = f"--data={graph_tables(tmp_path / 'data')}", f"--workdir={tmp_path}", "--method=maml"
-    assert binaries.main("graph", *BRIEF, *flags)["mean"] == pytest.approx(1)
+def test_training_on_graphs_learns_which_features_matter(tmp_path):
+    rng, labels = np.random.default_rng(0), np.arange(40 * 12) // 12
+    # Three features tell the classes apart, and thirty are noise that swamps them.
+    telling = rng.choice([-1, 1], (40, 3))[labels] * rng.uniform(0.8, 1, (40, 3))[labels]
+    features = sparse.csr_array(np.hstack([telling, rng.choice([-1, 1], (len(labels), 30))]))
+    parts = {f"features_{n}": getattr(features, n) for n in ("data", "indices", "indptr", "shape")}
+    np.savez(tmp_path / "graph", senders=[0], receivers=[1], labels=labels, **parts)
+    flags = "--method=maml --depth=1 --fanout=1 --steps=300 --eval_every=300 --validate_start"
+    results = binaries.main(
+        "graph", *flags.split(), f"--data={tmp_path}/graph.npz", f"--workdir={tmp_path}/run"
+    )
+    untrained = records.read_metrics(tmp_path / "run")[0]["validation"]
+    assert results["validation"] > untrained + 0.15 and results["mean"] > 0.8
 
 
 def test_navigation_on_one_device_and_on_two(tmp_path):

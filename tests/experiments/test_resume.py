@@ -1,22 +1,17 @@
 import errno
 import json
+import os
 import shutil
 import signal
 import socket
 import time
-from pathlib import Path
 
-import jax
 import numpy as np
 import orbax.checkpoint as ocp
 import pytest
 
-import camml_jax
-from camml_experiments import report, workdir
-from camml_jax.runs import checkpoints
+from camml_jax.runs import checkpoints, records, runtime, workdir
 from tests.experiments.running import TINY, assert_same_arrays, child, finish, sinusoid
-
-FIXTURE = Path(__file__).with_name("fixtures") / "format1"
 
 
 @pytest.fixture(scope="module")
@@ -43,7 +38,7 @@ def test_a_run_leaves_its_results(finished):
     assert found["ci95"] == pytest.approx(
         2.3646 * np.std(found["scores"], ddof=1) / 8**0.5, rel=1e-4
     )
-    validated = [row["validation"] for row in workdir.read_metrics(finished) if "validation" in row]
+    validated = [row["validation"] for row in records.read_metrics(finished) if "validation" in row]
     assert len(validated) == 3 and found["validation"] == min(validated)
     assert {"fits.png", "learning_curve.png", "tensorboard"} <= {
         path.name for path in finished.iterdir()
@@ -56,7 +51,7 @@ def test_a_damaged_checkpoint_falls_back_and_ends_the_same(finished, copy, caplo
     assert sinusoid(copy, "--steps=60")["scores"] == results(finished)["scores"]
     assert "is damaged" in caplog.text and (copy / "damaged-checkpoint-60-0").exists()
     assert_same_arrays(copy, finished)
-    steps = [row["step"] for row in workdir.read_metrics(copy)]
+    steps = [row["step"] for row in records.read_metrics(copy)]
     assert steps == sorted({*steps})
 
 
@@ -77,7 +72,7 @@ def test_another_runs_workdir_is_refused(copy):
         sinusoid(copy, "--steps=60", "--shots=6")
     with pytest.raises(ValueError, match="more than --steps=10"):
         sinusoid(copy, "--steps=10")
-    with workdir.locked(copy), pytest.raises(ValueError, match="in use by another run"):
+    with workdir.claimed(copy), pytest.raises(ValueError, match="in use by another run"):
         sinusoid(copy, "--steps=60")
 
 
@@ -102,9 +97,10 @@ def test_divergence_stops_the_run_without_a_result(tmp_path):
 
 
 def test_signals_and_kills_do_not_change_the_result(tmp_path):
-    flags = [*TINY, "--steps=2000", "--eval_every=100", "--save_seconds=0"]
+    flags = [*TINY, "--method=caml", "--factors=2", "--steps=2000", "--eval_every=100"]
+    flags += ["--save_seconds=0", "--eval_inner_steps=1", "--val_tasks=100", "--validate_start"]
     broken = tmp_path / "broken"
-    for number in signal.SIGTERM, signal.SIGKILL:
+    for number in signal.SIGINT, signal.SIGKILL:
         saved, process = (
             {*broken.glob("checkpoints/*0")},
             child("sinusoid", *flags, f"--workdir={broken}"),
@@ -116,6 +112,8 @@ def test_signals_and_kills_do_not_change_the_result(tmp_path):
         assert process.returncode in (128 + number, -number)
     assert sinusoid(broken, *flags)["scores"] == sinusoid(tmp_path / "whole", *flags)["scores"]
     assert_same_arrays(broken, tmp_path / "whole")
+    untrained = records.read_metrics(broken)[0]["validation"]
+    assert results(broken)["validation"] < untrained / 2
 
 
 def test_devices_and_hosts_match_one_device(finished, copy, tmp_path):
@@ -139,18 +137,50 @@ def test_devices_and_hosts_match_one_device(finished, copy, tmp_path):
         )
 
 
-def test_format_1_opens_whole(tmp_path):
-    folder = shutil.copytree(FIXTURE, tmp_path / "run")
-    trained, stored = camml_jax.load(folder), checkpoints.restore(folder)
-    state = jax.eval_shape(trained.recipe.init, jax.random.key(0))
-    restored = jax.tree.leaves([stored.fill(state, "state"), trained.params])
-    assert len(restored) + 1 == len(stored.arrays)  # and the key
-    x = np.float32([[-2], [0.5], [3]])
-    expected = json.loads((folder / "predictions.json").read_text())
-    np.testing.assert_allclose(trained.adapt(x, np.sin(x))(x + 1)[:, 0], expected, rtol=1e-4)
-    assert "caml_gap" in report.table({"old": report.read(folder)})
+def test_ctrl_c_while_compiling_exits_at_once(tmp_path):
+    process = child("sinusoid", "--depth=6", f"--workdir={tmp_path}")
+    next(line for line in process.stderr if "Compiling" in line)
+    process.send_signal(signal.SIGINT)
+    assert "Traceback" not in process.communicate()[1] and process.returncode == 130
+    assert not (tmp_path / "settings.json").exists()
 
-    (notes,) = folder.glob("checkpoints/*/notes/metadata")
-    notes.write_text(json.dumps(json.loads(notes.read_text()) | {"format": 2}))
-    with pytest.raises(ValueError, match=r"has format 2.*upgrade"):
-        camml_jax.load(folder)
+
+def test_a_users_files_are_never_overwritten(finished, copy, tmp_path):
+    (copy / "fits.png").write_text("mine")
+    sinusoid(copy, "--steps=60")
+    assert (copy / "fits.png").read_text() == "mine" and (copy / "fits.1.png").exists()
+    assert not (copy / "adaptation.1.png").exists()
+    for name in "settings.json", "results.json", "metrics.jsonl", "checkpoints":
+        (own := tmp_path / name.partition(".")[0]).mkdir()
+        (own / name).write_text('{"editor.fontSize": 12}')
+        with pytest.raises(ValueError, match=f"{name} is not as camml-jax wrote it"):
+            sinusoid(own)
+        assert (own / name).read_text() == '{"editor.fontSize": 12}'
+
+
+def test_a_launch_that_saved_nothing_can_be_corrected(tmp_path, monkeypatch):
+    monkeypatch.setenv("HOME", str(tmp_path))
+    (tmp_path / "run").mkdir()
+    records.write_settings(tmp_path / "run", "sinusoid", {"method": "caml", "shots": 7})
+    assert sinusoid("~/run", "--steps=60")["flags"]["shots"] == 5
+    assert records.read_settings(tmp_path / "run")["settings"]["shots"] == 5
+
+
+def test_a_model_too_large_for_the_device_is_refused(tmp_path):
+    with pytest.raises(MemoryError, match=r"needs [\d,.]+ GiB"):
+        sinusoid(tmp_path, "--width=8192", "--depth=2", "--meta_batch=4096")
+
+
+def test_compiled_code_is_pruned_from_the_least_recently_used(tmp_path):
+    for age in range(4):
+        (tmp_path / f"{age}-cache").write_bytes(bytes(10))
+        os.utime(tmp_path / f"{age}-cache", (1000 - age, 0))
+    runtime.prune(tmp_path, 25)
+    assert sorted(path.name for path in tmp_path.iterdir()) == ["0-cache", "1-cache"]
+
+
+def test_under_slurm_one_process_a_host_keeps_all_its_devices():
+    job = {"SLURM_NTASKS": "2", "SLURM_STEP_NUM_NODES": "2", "SLURM_PROCID": "1"}
+    wanted = {"cluster_detection_method": "deactivate", "num_processes": 2, "process_id": 1}
+    assert runtime.cluster_options(job) == wanted
+    assert runtime.cluster_options(job | {"SLURM_NTASKS": "8"}) == {}

@@ -13,10 +13,10 @@ from jax.sharding import PartitionSpec
 
 import camml_kernels
 from camml_jax import geometry
-from camml_jax.runs import trained
-from camml_jax.runs.settings import ClassificationSettings
+from camml_jax.problems import Classify
 from camml_jax.tasks import ClassSampler, ImageEpisodes
 from camml_kernels import cards, table
+from tests import plans
 from tests.kernels.lowering import lower, lowered, mesh_of
 
 H100 = "NVIDIA H100 80GB HBM3"
@@ -101,15 +101,15 @@ def test_a_damaged_table_means_xla_and_one_warning(damage, table_file):
 @pytest.mark.parametrize("devices", [1, 2])
 def test_a_default_conv4_caml_step_lowers_to_kernels(devices, table_file):
     table_file.write_text(table.dumps({entry("rebase", 4): {2**14: 2.0}}))
-    settings, axes = ClassificationSettings(), {"tasks": devices} if devices > 1 else {}
-    recipe = trained.build(settings, (84, 84, 3))
+    plan, axes = plans.plan(Classify), {"tasks": devices} if devices > 1 else {}
+    recipe = plan.problem.recipe(plan, (84, 84, 3))
     learner = dataclasses.replace(
         recipe.learner, mesh=mesh_of(H100, **axes) if axes else None, chunk=None
     )
-    sizes = {"ways": settings.ways, "shots": settings.shots, "queries": settings.queries}
+    sizes = {name: plan.settings[name] for name in ("ways", "shots", "queries")}
     sampler = ClassSampler.create(np.arange(100) % 5, range(5), "train", **sizes)
     episodes = ImageEpisodes.of(np.zeros((100, 84, 84, 3), np.uint8), sampler)
-    keys = jax.random.split(jax.random.key(0), settings.meta_batch)
+    keys = jax.random.split(jax.random.key(0), plan.schedule.meta_batch)
     tasks = jax.eval_shape(jax.vmap(episodes.draw), episodes.stage(keys))
     state = jax.eval_shape(recipe.init, keys[0])
     text = lowered(learner.meta_step, state, tasks, kind=H100, **axes)

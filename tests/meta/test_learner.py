@@ -9,10 +9,10 @@ import pytest
 
 from camml_jax import meta, nn
 from camml_jax.meta import trees
-from camml_jax.runs import regression
-from camml_jax.runs.settings import SinusoidSettings
+from camml_jax.problems import Sinusoid
 from camml_jax.tasks import Sinusoids
-from tests.kernels.test_kernels import lowered
+from tests import plans
+from tests.kernels.lowering import lowered
 
 KEY = jax.random.key(0)
 
@@ -25,7 +25,7 @@ def recipe(**changes):
         "inner_steps": 2,
         "inner_rate": 0.01,
     } | changes
-    return regression.build(SinusoidSettings(**settings), (1, 1))
+    return plans.recipe(Sinusoid, plans.ONE_TO_ONE, **settings)
 
 
 def sinusoids(count):

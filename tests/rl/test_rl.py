@@ -8,9 +8,9 @@ import numpy as np
 import pytest
 
 from camml_jax import meta, rl
+from camml_jax.problems import Reinforcement
 from camml_jax.rl import advantages, families
-from camml_jax.runs import policies
-from camml_jax.runs.settings import PolicySettings
+from tests.plans import recipe
 
 KEY = jax.random.key(0)
 
@@ -95,8 +95,11 @@ def small(**changes):
         "horizon": 10,
         "rollouts": 8,
         "epochs": 2,
+        "discount": 0.95,
+        "inner_rate": 0.1,
+        "outer_rate": 2e-3,
     } | changes
-    built = policies.build(PolicySettings(**settings))
+    built = recipe(Reinforcement, **settings)
     keys = jax.random.split(KEY, 4)
     return (
         built.learner,
@@ -151,7 +154,7 @@ def test_cheetah_rewards_for_both_directions_sum_to_twice_the_control_cost():
 
 @pytest.mark.parametrize("name", ["cheetah_velocity", "ant_direction"])
 def test_robots_fit_the_learner(name):
-    built = policies.build(PolicySettings(env=name, method="maml"))
+    built = recipe(Reinforcement, env=name, method="maml")
     tasks = rl.PolicyTask(built.learner.family.sample(KEY)[None], KEY[None])
     scores = jax.eval_shape(lambda: built.learner.evaluate(built.init(KEY).params, tasks))
     assert scores["return"].shape == (1, 2)

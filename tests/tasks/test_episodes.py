@@ -7,10 +7,10 @@ import pytest
 from scipy import sparse
 
 from camml_jax.data.graphs import undirected
-from camml_jax.runs import graphs as graph_runs
-from camml_jax.runs.settings import GraphSettings
+from camml_jax.problems import Graph
 from camml_jax.tasks import ClassSampler, ImageEpisodes, PixelEpisodes, Sinusoids, classes, images
 from camml_jax.tasks.graphs import GraphEpisodes, NodeEpisodes, Rows, stack_graphs
+from tests.plans import recipe
 
 KEYS = jax.random.split(jax.random.key(0), 50)
 LABELS = np.array([-1, 0, 1, 2, 3] * 6 + [0, 0])
@@ -104,6 +104,6 @@ def test_whole_graphs_of_any_size_are_classified():
     tasks = GraphEpisodes(
         stack_graphs([ring(3 + i % 4, label) for i, label in enumerate(LABELS)]), sampler()
     ).sample(KEYS[:2])
-    built = graph_runs.build(GraphSettings(method="caml_prototypes", depth=1), (4,))
+    built = recipe(Graph, (4,), method="caml_prototypes", depth=1)
     scores = jax.jit(lambda: built.learner.evaluate(built.init(KEYS[0]).params, tasks))()
     assert jnp.allclose(scores["accuracy"], 1)

@@ -1,0 +1,9 @@
+"""The built-in problems. Each is one file, on the same interface as a user's own problem."""
+
+from camml_jax.problems.classify import Classify
+from camml_jax.problems.complete import Complete
+from camml_jax.problems.graph import Graph
+from camml_jax.problems.rl import Reinforcement
+from camml_jax.problems.sinusoid import Sinusoid
+
+__all__ = ["Classify", "Complete", "Graph", "Reinforcement", "Sinusoid"]

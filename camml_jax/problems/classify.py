@@ -1,0 +1,160 @@
+"""Few-shot image classification: the problem of `camml-classify`."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Callable, Mapping
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from etils import epy
+
+from camml_jax.problems.common import BUILT_IN, WithBackbone, backbone_option, by_class, data_option
+from camml_jax.runs.method import ADAPTS, CURVED_LAYERS, Method
+from camml_jax.runs.options import Needs, option
+from camml_jax.runs.plan import Plan
+from camml_jax.runs.problem import ACCURACY, Data
+
+with epy.lazy_imports():  # so that `--help` and bad flags are answered at once
+    import jax.numpy as jnp
+
+    from camml_jax import meta, nn, tasks
+    from camml_jax.data import cache, images
+    from camml_jax.problems import classifier, labelling, pretraining
+    from camml_jax.runs import recipes
+
+if TYPE_CHECKING:
+    from camml_jax.runs.trained import Trained
+
+_PRETRAINS = Needs("--pretrain_steps", lambda plan: plan.problem.pretrain_steps)
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Classify(WithBackbone):
+    """Labels images of classes that it has never seen, from a few examples of each.
+
+    Attributes:
+        backbone: `conv4`, `resnet12`, or a function that returns a Flax module, as
+            `nn.OwnBackbone` takes.
+        data: A folder or an archive of images, a benchmark's `NAME` or `NAME:PATH`, or `tfds:NAME`.
+        split_seed: Seeds the class split of data that has none.
+        ways: Classes in a task.
+        shots: Support images for each class.
+        queries: Query images for each class.
+        image_size: The side of the images. 0 keeps a common one up to 84, and is otherwise 84.
+        flip: Mirror training images at random.
+        crop: Shift training images at random.
+        rotations: Add each training class's quarter turns as new classes.
+        width: The channels of Conv-4, or of ResNet-12's first block.
+        head: Where class vectors start, as in `nn.AttentionHead`.
+        attention: Weigh the factors' inner products by attention.
+        transductive: Normalise queries by their own batch, as the papers do.
+        pretrain_steps: Supervised updates of the flat backbone beforehand, on 128 images each.
+        pretrain_dir: A folder that keeps the pre-training, for other runs to share.
+    """
+
+    kind, metric, has_prototypes = "classify", ACCURACY, True
+
+    backbone: str | Callable = backbone_option("conv4", "resnet12")
+    data: str = data_option("A folder or zip, a benchmark's NAME or NAME:PATH, or tfds:NAME.")
+    split_seed: int = option(0, "Seeds the split of data that has none.", may_change="in a test")
+    ways: int = option(5, "Classes in a task.", 2, 1000, may_change="in a test")
+    shots: int = option(1, "Support images a class.", 1, 1000, may_change="in a test")
+    queries: int = option(15, "Query images a class.", 1, 1000, may_change="in a test")
+    image_size: int = option(0, "Side of the images; 0 keeps a common one up to 84.", 0, 512)
+    flip: bool = option(False, "Mirror training images at random.")
+    crop: bool = option(False, "Shift training images at random.")
+    rotations: bool = option(False, "Add each training class's quarter turns as new classes.")
+    width: int = option(64, "Channels of the first block.", 1, 2048, needs=BUILT_IN)
+    head: str = option(
+        "prototypes",
+        "Where class vectors start.",
+        of=("prototypes", "shared", "per_class"),
+        needs=ADAPTS,
+    )
+    attention: bool = option(True, "Weigh the factors by attention.", needs=CURVED_LAYERS)
+    transductive: bool = option(
+        False,
+        "Normalise queries by their own batch, as the papers do.",
+        needs=BUILT_IN,
+        may_change="in a test",
+    )
+    pretrain_steps: int = option(0, "Supervised updates of the flat backbone, on 128 images each.")
+    pretrain_dir: str = option(
+        "", "Keeps the pre-training, for runs to share.", needs=_PRETRAINS, may_change="always"
+    )
+
+    def defaults(self, method: Method) -> dict[str, Any]:
+        return {
+            "meta_batch": 2,
+            "inner_steps": 2,
+            "eval_inner_steps": 2,
+            "factors": 16,
+            "outer_rate": 2e-3,
+            "multi_step_loss": False,
+            "gap_layers": "backbone.*kernel$",
+        }
+
+    def read(self) -> Data:
+        splits = images.load_classes(
+            self.data, self.image_size, seed=self.split_seed, ways=self.ways
+        )
+        return self._data(
+            splits, {name: self.episodes(name, found) for name, found in splits.items()}
+        )
+
+    def read_test(self, trained_on: Classify, shape: Any) -> Data:
+        # A seeded split depends on the ways, so the run's own data keeps those of its training.
+        ways = trained_on.ways if self.data == trained_on.data else self.ways
+        splits = images.load_classes(self.data, shape[0], shape[2], seed=self.split_seed, ways=ways)
+        used = ["test"] if "test" in splits else splits
+        return self._data(splits, {name: self.episodes(name, splits[name]) for name in used})
+
+    def episodes(self, split: str, found: cache.ImageSet) -> tasks.Episodes:
+        """Returns the tasks of one split's images."""
+        training = split == "train"
+        sampler = tasks.ClassSampler.create(
+            found.labels,
+            found.names,
+            split,
+            ways=self.ways,
+            shots=self.shots,
+            queries=self.queries,
+            variants=4 if training and self.rotations else 1,
+        )
+        flip, crop = training and self.flip, training and self.crop
+        return tasks.ImageEpisodes.of(found.images, sampler, flip, crop)
+
+    def _data(self, splits: Mapping[str, cache.ImageSet], episodes: Mapping) -> Data:
+        shape = next(iter(splits.values())).images.shape[1:]
+        classes = {name: by_class(s.labels, s.names, s.digests) for name, s in splits.items()}
+        notes = {"normalisation": "transductive" if self.transductive else "inductive"}
+        if not self.has_own_backbone:
+            notes["backbone"] = f"{self.backbone} x {self.width}"
+        return Data(episodes, shape, classes, self.data, notes)
+
+    def recipe(self, plan: Plan, shape: Any) -> recipes.Recipe:
+        method, manifold = plan.method, classifier.backbone_manifold(plan.method)
+        head = classifier.head(
+            method, start_from=self.head, ways=self.ways, attention=self.attention
+        )
+        example = tasks.Examples(jnp.zeros((self.ways, *shape)), jnp.eye(self.ways))
+        if self.has_own_backbone:
+            return classifier.recipe(
+                plan, nn.Classifier(self.own_backbone(manifold), head), example
+            )
+        if min(shape[:2]) < 16:
+            raise ValueError(
+                f"four poolings need images of at least 16x16, not {shape[0]}x{shape[1]}"
+            )
+        network, chunk = (nn.Conv4, 16) if self.backbone == "conv4" else (nn.ResNet12, 1)
+        model = nn.Classifier(network(self.width, manifold, method.dtype), head)
+        statistics: Any = "batch" if self.transductive else "support"
+        return classifier.recipe(plan, model, example, statistics, chunk)
+
+    def warm_start(self, plan: Plan, state: meta.State, workdir: Path) -> meta.State:
+        return pretraining.start_from(plan, state, workdir) if self.pretrain_steps else state
+
+    def labeller(self, run: Trained) -> Callable:
+        """Returns the function behind `Trained.classify`."""
+        return labelling.labeller(run)

@@ -1,0 +1,101 @@
+"""Declares the fields of a problem, a method or a schedule. Each is also a flag of the binaries."""
+
+import dataclasses
+import enum
+import math
+import numbers
+from collections.abc import Callable
+from typing import Any, Literal, NamedTuple
+
+
+class _Unset(enum.Enum):
+    DEFAULT = enum.auto()
+
+    def __repr__(self) -> str:
+        return "default"
+
+
+DEFAULT = _Unset.DEFAULT  # stands for the value that the problem will choose
+
+
+class Needs(NamedTuple):
+    """When a setting has any effect.
+
+    Attributes:
+        what: Completes "it needs ...", for the message that refuses the setting.
+        holds: Tells from a run's `Plan` whether the setting acts.
+    """
+
+    what: str
+    holds: Callable[[Any], object]
+
+
+@dataclasses.dataclass(frozen=True)
+class Option:
+    """What `option` records of a field."""
+
+    default: Any
+    help: str = ""
+    low: float = -math.inf
+    high: float = math.inf
+    of: tuple[str, ...] = ()
+    needs: Needs | None = None
+    may_change: Literal["never", "in a test", "always"] = "never"
+    is_code: bool = False
+    group: str = "Tasks and model"
+
+
+def option(
+    default: Any,
+    help: str,
+    low: float = 0,
+    high: float = 10**9,
+    *,
+    tuned: bool = False,
+    **more: Any,
+) -> Any:
+    """Declares a setting, as a field of a dataclass.
+
+    Args:
+        default: Its value unless one is given. A run that was stored before the setting existed
+            takes this value, so it must reproduce such runs.
+        help: What it does, for `--help`.
+        low: The least that a number may be.
+        high: The most that a number may be.
+        tuned: Let `Problem.defaults` choose another default.
+        **more: `of`, the strings that it may be; `needs`, a `Needs`; `may_change`, which is
+            `"in a test"` or `"always"` if a stored run may go on with another value; `is_code`, if
+            a value with a colon names a user's function; and its `group` in `--help`.
+
+    Returns:
+        The field.
+    """
+    declared = Option(default, help, low, high, **more)
+    return dataclasses.field(default=DEFAULT if tuned else default, metadata={"option": declared})
+
+
+def declared(owner: Any) -> dict[str, Option]:
+    """Returns the options of a dataclass. A plain field is an option with no help or limits."""
+    return {
+        field.name: field.metadata.get("option") or Option(field.default)
+        for field in dataclasses.fields(owner)
+        if field.init
+    }
+
+
+def check(owner: Any) -> None:
+    """Refuses values that are outside their options' limits."""
+    for name, spec in declared(owner).items():
+        value = getattr(owner, name)
+        is_own_code = spec.is_code and (callable(value) or ":" in str(value))
+        if value is DEFAULT or is_own_code:
+            continue
+        if spec.of and value not in spec.of:
+            choices = ", ".join(spec.of) + (", or MODULE:FUNCTION" if spec.is_code else "")
+            raise ValueError(f"{name} must be one of {choices}, not {value!r}")
+        if not spec.help or not isinstance(value, numbers.Real):
+            continue
+        if not spec.low <= float(value) <= spec.high:
+            raise ValueError(f"{name} must be from {spec.low:g} to {spec.high:,}, not {value}")
+        if type(spec.default) is int and not isinstance(value, numbers.Integral):
+            raise ValueError(f"{name} must be a whole number, not {value}")
