@@ -46,6 +46,7 @@ class Reinforcement(WithBackbone):
     """
 
     kind, metric = "rl", Metric("return", higher_is_better=True)
+    curves_layers = False  # it does, but the figures need a fixed support set
 
     env: str | Callable = option(
         "navigation",

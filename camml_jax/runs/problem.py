@@ -78,12 +78,14 @@ class Problem:
         metric: What selects the parameters and scores the test.
         kind: The name of a built-in problem. A user's own goes by its `MODULE:CLASS`.
         has_prototypes: Whether its recipe offers the method `prototypes`.
+        curves_layers: Whether its curvatures are those of `nn` layers, which reports can draw.
         free_settings: Names of settings that a stored run of this problem may change as well.
     """
 
     metric: ClassVar[Metric]
     kind: ClassVar[str]
     has_prototypes: ClassVar[bool] = False
+    curves_layers: ClassVar[bool] = True
     free_settings: ClassVar[tuple[str, ...]] = ()
 
     def __init_subclass__(cls) -> None:

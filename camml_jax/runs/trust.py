@@ -13,7 +13,7 @@ _REMEDY = "if you trust it, add --trust_code, or in Python trust_code=True"
 
 
 def problem_class(kind: str, trust_code: bool) -> type[Problem]:
-    """Returns a built-in problem by its file's name or, if trusted, a user's by its `MODULE:CLASS`."""
+    """Returns a built-in problem by its file's name or, if trusted, a user's `MODULE:CLASS`."""
     if kind in (module.name for module in pkgutil.iter_modules(problems.__path__)):
         for member in vars(importlib.import_module(f"{problems.__name__}.{kind}")).values():
             if isinstance(member, type) and vars(member).get("kind") == kind:

@@ -17,6 +17,7 @@ from camml_jax.meta import trees
 from camml_jax.meta.inner_loop import call
 from camml_jax.runs import evaluation, runtime
 from camml_jax.runs.plan import declared
+from camml_jax.runs.trust import problem_class
 
 _SWEEP = np.linspace(-1.8, 1.8, 13, dtype=np.float32)
 
@@ -26,7 +27,9 @@ def reopened(workdir: Path, results: Mapping[str, Any], trust_code: bool) -> Tra
     flags = results["flags"]
     method = Method(flags["method"], fixed_curvature=flags.get("fixed_curvature"))
     is_caml = method.base is Base.CAML and method.adapts_curvature
-    if not (is_caml and flags["eval_inner_steps"] and workdir.is_dir()) or "env" in results:
+    if not (is_caml and flags["eval_inner_steps"] and workdir.is_dir()):
+        return None
+    if not problem_class(results["kind"], trust_code).curves_layers:
         return None
     runtime.start()
     run = camml_jax.load(workdir, trust_code=trust_code)
