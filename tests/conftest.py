@@ -1,6 +1,7 @@
 import os
 
 # Tests are small and compile once, so optimising their code costs more than it saves.
+# tests/geometry/test_accuracy.py turns it back on, because it changes rounding.
 os.environ["XLA_FLAGS"] = os.environ.get("XLA_FLAGS", "") + " --xla_backend_optimization_level=0"
 os.environ.setdefault("JAX_PLATFORMS", "cpu")
 

@@ -3,6 +3,10 @@
 `k < 0` is the Poincaré ball, `k > 0` a sphere, and everything is smooth through `k = 0`, where
 distance is `2|x - y|`. Points are `[..., dim]` and `k` broadcasts against the leading axes, so a
 product of equal factors is `[..., factors, dim]` with `k[factors]`.
+
+In the formulas, `|x|` and `⟨x, y⟩` are Euclidean, `λx = 2 / (1 + k|x|²)`, and `⊕` is `mobius_add`.
+`tan_k(r)` is `tan(√k r) / √k`, which becomes `r` at `k = 0` and `tanh(√-k r) / √-k` below it.
+`sin_k`, `artan_k` and `arsin_k` follow the same pattern.
 """
 
 from camml_jax.geometry import hyperboloid
@@ -35,10 +39,12 @@ from camml_jax.geometry.metric import (
     pairwise_dist2,
 )
 from camml_jax.geometry.mobius import antipode, gyration, mobius_add, mobius_scalar_mul, mobius_sub
+from camml_jax.geometry.neighbours import Neighbours, nearest_neighbours
 from camml_jax.geometry.product import Product
 from camml_jax.geometry.wrapped_normal import wrapped_normal_log_prob, wrapped_normal_sample
 
 __all__ = [
+    "Neighbours",
     "Product",
     "antipode",
     "change_curvature",
@@ -67,6 +73,7 @@ __all__ = [
     "mobius_matvec",
     "mobius_scalar_mul",
     "mobius_sub",
+    "nearest_neighbours",
     "norm",
     "pairwise_dist",
     "pairwise_dist2",

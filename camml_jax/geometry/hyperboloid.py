@@ -399,7 +399,7 @@ def parallel_transport(x: Vector, y: Vector, v: Vector, k: Scalar) -> Ambient:
     # ⟨y, v⟩ₗ is the inner product at x of v with y - cosh θ · x.
     rise, xv = -k * lorentz.half_chord(x, y, k), dot(x, v)
     scale, share = 1 / (1 - k * dot(x, x)), 1 / (2 + rise)
-    p, q = lorentz.sideways(x, y, k), lorentz.across(x, v, xv, k)
+    p, q = lorentz.sideways(x, y, k), lorentz.across(x, v, k)
     along = scale * (share * dot(y - x, v) - (share * rise) * xv)
     along += share * lorentz.wedges(x, p, q, -k * scale)
     return lorentz.tangent(y, v - (k * along) * (x + y), k)

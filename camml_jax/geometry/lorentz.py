@@ -18,7 +18,7 @@ from jax.typing import ArrayLike
 
 from camml_jax.geometry import trig
 from camml_jax.geometry.operation import Operation, Scalar, Vector, rowwise
-from camml_jax.geometry.scalars import at_least, dot
+from camml_jax.geometry.scalars import at_least, dot, eps
 
 
 class Ambient(NamedTuple):
@@ -109,11 +109,14 @@ def sinh_ratio(t: Scalar) -> Scalar:
     return trig.cos_sinc(t)[1] * jnp.exp(jnp.minimum(trig.overshoot(t), most))
 
 
-def across(x: Vector, v: Vector, xv: Scalar, k: Scalar) -> Vector:
+def across(x: Vector, v: Vector, k: Scalar) -> Vector:
     """`v`, less its part along `x` if `x` is far out. That leaves `x ∧ v` as it was."""
-    xx = dot(x, x)
-    far = k * xx < -1
-    return jnp.where(far, v - lax.stop_gradient(xv / jnp.where(far, xx, 1)) * x, v)
+    far = k * dot(x, x) < -1
+    return jnp.where(far, v - _shadow(x, v) * x, v)
+
+
+def _shadow(x: Vector, v: Vector) -> Scalar:
+    return lax.stop_gradient(dot(x, v) / at_least(dot(x, x), eps(x) ** 4))
 
 
 def wedges(x: Vector, p: Vector, q: Vector, scale: Scalar) -> Scalar:
@@ -124,16 +127,15 @@ def wedges(x: Vector, p: Vector, q: Vector, scale: Scalar) -> Scalar:
 def metric(x: Vector, u: Vector, v: Vector, k: Scalar) -> Scalar:
     """The Lorentz product of tangent vectors: `(⟨u, v⟩ - k⟨x ∧ u, x ∧ v⟩) / cosh² r`."""
     scale = 1 / (1 - k * dot(x, x))
-    p = across(x, u, dot(x, u), k)
-    q = p if v is u else across(x, v, dot(x, v), k)
+    p = across(x, u, k)
+    q = p if v is u else across(x, v, k)
     return scale * dot(u, v) + wedges(x, p, q, -k * scale)
 
 
 def sideways(x: Vector, y: Vector, k: Scalar) -> Vector:
-    """`across` for a second point, by way of `y - x` if that is the shorter vector."""
-    d = y - x
-    close = dot(x, x) < 2 * dot(x, y)
-    return across(x, jnp.where(close, d, y), jnp.where(close, dot(x, d), dot(x, y)), k)
+    """`y`, less its part along `x` if `x` is far out, and otherwise `y - x`."""
+    shadow = jnp.where(k * dot(x, x) < -1, _shadow(x, y), 1)
+    return jnp.where(shadow > 0.5, (y - x) - (shadow - 1) * x, y - shadow * x)
 
 
 def half_chord(x: Vector, y: Vector, k: Scalar) -> Scalar:

@@ -2,16 +2,22 @@
 
 import functools
 from collections.abc import Callable
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array, lax
 from jax.typing import ArrayLike
 
-from camml_jax.geometry.maps import logmap
-from camml_jax.geometry.metric import dist, lambda_x, spread_ratio
-from camml_jax.geometry.operation import prepare, widen
-from camml_jax.geometry.scalars import at_least, dot, eps, keep_inside, positive
+from camml_jax.geometry.chart import returns_points, to_chart
+from camml_jax.geometry.maps import expmap, logmap
+from camml_jax.geometry.metric import dist2, lambda_x, norm
+from camml_jax.geometry.mobius import mobius_sum
+from camml_jax.geometry.operation import Scalar, Vector, prepare, rowwise, widen
+from camml_jax.geometry.scalars import arc_ratio, at_least, dot, eps, positive
+
+_RESTARTS = 64  # for a Fréchet mean on a sphere that cannot be shown to be the best
 
 
 def weighted_set(xs: ArrayLike, weights: ArrayLike | None, k: ArrayLike) -> tuple:
@@ -29,40 +35,97 @@ def weighted_set(xs: ArrayLike, weights: ArrayLike | None, k: ArrayLike) -> tupl
     return widen(args["xs"]), weights / jnp.where(total == 0, 1, total), args["k"], dtype
 
 
+@rowwise
+def _squared_offset(x: Vector, centre: Vector) -> Scalar:
+    return dot(x - centre, x - centre)
+
+
+@rowwise
+def _mean_length(space: Vector, total: Scalar, spread: Scalar, k: Scalar) -> Scalar:
+    # Going by the points' spread avoids a cancellation near the ball's edge. For points spread
+    # round a sphere, it is the plain sum of squares that does not cancel.
+    square = 1 - k * total * spread
+    plain = (total - 1) * (total - 1) + k * dot(space, space)
+    return jnp.sqrt(positive(jnp.where(square < 0.5, plain, square)))
+
+
+def _sum(terms: Array) -> Array:
+    return terms.sum(0)
+
+
 def _midpoint(
     xs: Array,
     weights: Array,
     k: Array,
-    add_up: Callable[[Array], Array] = lambda terms: terms.sum(0),
+    add_up: Callable[[Array], Array] = _sum,
     hand_out: Callable[[Array], Array] = lambda totals: totals,
 ) -> Array:
-    # The mean on the hyperboloid or sphere, renormalised. Writing its squared length through
-    # the points' spread avoids a cancellation near the ball's edge.
-    pull = weights * lambda_x(xs, k)
+    # The mean on the hyperboloid or sphere is (space, total - 1), which is then renormalised.
+    conformal = lambda_x(xs, k)
+    pull = weights * conformal
     total = jnp.where(add_up(pull) == 0, 2, add_up(pull))
-    centre = add_up(pull[..., None] * xs) / total[..., None]
-    offsets = xs - hand_out(centre)
-    length = jnp.sqrt(positive(1 - k * total * add_up(pull * dot(offsets, offsets))))
-    inverse = 1 / at_least(total - 1 + length, eps(total))
-    shrink = keep_inside(jnp.where(k < 0, 2 * length * inverse, 1))
-    return centre * (total * inverse * shrink)[..., None]
+    # A matrix product is faster where many sets of weights share the points, as in attention.
+    if add_up is _sum and pull.size > conformal.size:
+        space = jnp.einsum("n...,n...d->...d", pull, xs, precision=lax.Precision.HIGHEST)
+    else:
+        space = add_up(pull[..., None] * xs)
+    spread = add_up(pull * _squared_offset(xs, hand_out(space / total[..., None])))
+    length = _mean_length(space, total, spread, k)
+    tie = length < 16 * eps(length)
+
+    def break_ties(_: Array, xs: Array, pull: Array, conformal: Array, k: Array) -> Array:
+        # The origin, less its parts along the points, is half way between antipodes.
+        space = add_up((pull * (1 - conformal))[..., None] * xs)
+        height = k * add_up(pull * conformal * dot(xs, xs))
+        length = jnp.sqrt(at_least(height * height + k * dot(space, space), eps(k) ** 3))
+        return to_chart(space, height, length, k)
+
+    midpoint = to_chart(space, total - 1, length, k)
+    constants = lax.stop_gradient((midpoint, xs, pull, conformal, k))
+    between = lax.cond(tie.any(), break_ties, lambda midpoint, *_: midpoint, *constants)
+    return jnp.where(tie[..., None], between, midpoint)
 
 
+@returns_points
 @jax.jit
 def weighted_midpoint(xs: ArrayLike, weights: ArrayLike | None, k: ArrayLike) -> Array:
-    """Returns the gyromidpoint of `xs[n, ..., dim]`, in closed form.
+    """Returns the gyromidpoint, an average of a set of points that has a closed form.
 
-    `weights` are `None`, `[n]` or `[n, ...]`, and not negative. All zero gives the origin.
+    It is the mean of the points on the sphere or hyperboloid, scaled back onto it, and so minimises
+    their squared chords. If points on a sphere balance exactly, every point does that, and one is
+    chosen that is half way between antipodes.
+
+    Args:
+        xs: Points `[n, ..., dim]`.
+        weights: `None` for equal weights, or `[n]` or `[n, ...]`, and not negative. If all are
+            zero, the result is the origin.
+        k: Curvature `[...]`.
+
+    Returns:
+        Points `[..., dim]`: `s / (h + √(h² + k|s|²))`, with `s = Σ w λx x` and `h = Σ w (λx - 1)`.
     """
     points, shares, curvature, dtype = weighted_set(xs, weights, k)
     return _midpoint(points, shares, curvature).astype(dtype)
 
 
+@returns_points
 @functools.partial(jax.jit, static_argnames="segments")
 def segment_midpoint(
     xs: ArrayLike, weights: ArrayLike | None, k: ArrayLike, *, ids: Array, segments: int
 ) -> Array:
-    """Returns the `weighted_midpoint` of each segment of points, as `[segments, ..., dim]`."""
+    """Returns the `weighted_midpoint` of each segment of a set, such as each node's neighbours.
+
+    Args:
+        xs: Points `[n, ..., dim]`.
+        weights: `None` for equal weights, or `[n]` or `[n, ...]`, and not negative. If all are
+            zero, the result is the origin.
+        k: Curvature `[...]`.
+        ids: Each point's segment, as integers `[n]`. A point whose id is out of range is left out.
+        segments: The number of segments, which must be known when compiling.
+
+    Returns:
+        Points `[segments, ..., dim]`. An empty segment gives the origin.
+    """
     points, shares, curvature, dtype = weighted_set(xs, weights, k)
     add_up = functools.partial(jax.ops.segment_sum, segment_ids=ids, num_segments=segments)
     totals = add_up(shares)[ids]
@@ -70,14 +133,26 @@ def segment_midpoint(
     return _midpoint(points, shares, curvature, add_up, lambda centres: centres[ids]).astype(dtype)
 
 
+@returns_points
 @functools.partial(jax.jit, static_argnames="max_steps")
 def frechet_mean(
     xs: ArrayLike, weights: ArrayLike | None, k: ArrayLike, *, max_steps: int = 1000
 ) -> Array:
-    """Returns the point that minimises the weighted squared distances to `xs[n, ..., dim]`.
+    """Returns the point that minimises the weighted squared distances to a set of points.
 
-    It iterates to rounding error, and is differentiated implicitly, in either mode. On a sphere
-    the minimum is unique only if the points lie within a hemisphere.
+    It iterates to rounding error, and is differentiated implicitly, in either mode. Points spread
+    round a sphere can have several local minima. Unless the first one found is provably the best,
+    the result is the best from 64 further starts.
+
+    Args:
+        xs: Points `[n, ..., dim]`.
+        weights: `None` for equal weights, or `[n]` or `[n, ...]`, and not negative. If all are
+            zero, the result is the origin.
+        k: Curvature `[...]`.
+        max_steps: The most steps to take from one start.
+
+    Returns:
+        The points `argmin Σ w dist²`, as `[..., dim]`.
     """
     xs, weights, k, dtype = weighted_set(xs, weights, k)
     solve = functools.partial(_frechet_mean, max_steps=max_steps)
@@ -85,26 +160,71 @@ def frechet_mean(
     return jnp.vectorize(solve, signature="(n,d),(n),()->(d)")(*sets, k).astype(dtype)
 
 
-def _frechet_mean(xs: Array, weights: Array, k: Array, max_steps: int) -> Array:
-    def residual(mean: Array) -> Array:
-        return (weights[:, None] * logmap(mean, xs, k)).sum(0)
+@rowwise
+def _stiffness(x: Vector, y: Vector, k: Scalar) -> Scalar:
+    """`θ cot θ`, the second derivative of half the squared distance across the geodesic."""
+    half_cos_squared = mobius_sum(-x, y, k).cos_squared
+    return arc_ratio(half_cos_squared) * (2 * half_cos_squared - 1)
 
-    def improve(state: tuple) -> tuple:
-        # The mean is the midpoint under weights scaled by θ / sin θ.
-        mean, moved, _, count = state
-        better = weighted_midpoint(xs, weights * spread_ratio(mean, xs, k), k)
-        return better, dist(mean, better, k), moved, count + 1
 
-    def unsettled(state: tuple) -> Array:
-        mean, moved, before, count = state
+def _slope(mean: Array, xs: Array, weights: Array, k: Array) -> Array:
+    return (weights[:, None] * logmap(mean, xs, k)).sum(0)
+
+
+class _Descent(NamedTuple):
+    mean: Array
+    velocity: Array  # in units of distance
+    stiffness: Array
+    slope: Array  # the length of the last plain step
+    shrinking: Array
+    steps: int
+
+
+def _descend(start: Array, xs: Array, weights: Array, k: Array, max_steps: int) -> _Descent:
+    """Finds a local minimum."""
+
+    def improve(state: _Descent) -> _Descent:
+        # The Hessian lies between 1 and the stiffness, so the plain step cannot overshoot.
+        mean, conformal = state.mean, lambda_x(state.mean, k)
+        stiffness = (weights * _stiffness(mean, xs, k)).sum()
+        step = _slope(mean, xs, weights, k) * (conformal / jnp.maximum(stiffness, 1))
+        slope = jnp.sqrt(dot(step, step))
+        # Points near each other's antipodes make a shallow valley, which needs momentum.
+        crawling = (k > 0) & (slope > 0.9 * state.slope) & (dot(step, state.velocity) > 0)
+        velocity = step + jnp.where(crawling, 0.95, 0) * state.velocity
+        mean = expmap(mean, velocity / conformal, k)
+        return _Descent(mean, velocity, stiffness, slope, slope < state.slope, state.steps + 1)
+
+    def unsettled(state: _Descent) -> Array:
         # Steps shrink until rounding takes over.
-        rounding = jnp.sqrt(eps(mean)) * lambda_x(mean, k)
-        return (count < max_steps) & (moved > 0) & ((moved <= before * 0.999) | (moved > rounding))
+        rounding = 8 * eps(k) * (1 + norm(state.mean, state.mean, k))
+        moving = (state.slope > 0) & (state.shrinking | (state.slope > rounding))
+        return moving & (state.steps < max_steps)
 
-    def iterate(_: object, start: Array) -> Array:
-        far = jnp.array(jnp.inf, start.dtype)
-        return lax.while_loop(unsettled, improve, (start, far, far, 0))[0]
+    far = jnp.array(jnp.inf, start.dtype)
+    return lax.while_loop(unsettled, improve, _Descent(start, 0 * start, far, far, far > 0, 0))
 
+
+def _search(start: Array, xs: Array, weights: Array, k: Array, max_steps: int) -> Array:
+    """Descends from `start`, and then from all over a sphere unless the best is already found."""
+    rays = np.random.default_rng(0).normal(size=(_RESTARTS, len(start) + 1))
+    on_unit_sphere = rays[:, 1:] / (np.linalg.norm(rays, axis=1) + rays[:, 0])[:, None]
+    starts = jnp.vstack([start, on_unit_sphere.astype(start.dtype) * lax.rsqrt(positive(k))])
+
+    def attempt(state: tuple) -> tuple:
+        best, least, _, count = state
+        mean, _, stiffness, *_ = _descend(starts[count], xs, weights, k, max_steps)
+        cost = (weights * dist2(mean, xs, k)).sum()
+        # θ² is convex in cos θ, so a minimum with no negative stiffness is the global one.
+        doubtful = stiffness < -16 * eps(cost)
+        better = (count == 0) | (cost < least)
+        return jnp.where(better, mean, best), jnp.minimum(cost, least), doubtful, count + 1
+
+    state = start, jnp.array(jnp.inf, start.dtype), True, 0
+    return lax.while_loop(lambda state: state[2] & (state[3] < len(starts)), attempt, state)[0]
+
+
+def _frechet_mean(xs: Array, weights: Array, k: Array, max_steps: int) -> Array:
     def solve_linear(linear: Callable, value: Array) -> Array:
         # `linear` is minus the Hessian. The damping matters only where the mean is not unique.
         from jax.scipy.sparse.linalg import cg  # SciPy would slow down the import
@@ -118,5 +238,8 @@ def _frechet_mean(xs: Array, weights: Array, k: Array, max_steps: int) -> Array:
         )
 
     return lax.custom_root(
-        residual, lax.stop_gradient(_midpoint(xs, weights, k)), iterate, solve_linear
+        lambda mean: _slope(mean, xs, weights, k),
+        lax.stop_gradient(_midpoint(xs, weights, k)),
+        lambda _, start: _search(start, xs, weights, k, max_steps),
+        solve_linear,
     )

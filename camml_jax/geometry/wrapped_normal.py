@@ -8,6 +8,7 @@ import jax.numpy as jnp
 from jax import Array
 from jax.typing import ArrayLike
 
+from camml_jax.geometry.chart import returns_points
 from camml_jax.geometry.maps import expmap, logmap
 from camml_jax.geometry.metric import lambda_x, spread_ratio
 from camml_jax.geometry.operation import Scalar, prepare, widen
@@ -24,13 +25,22 @@ def _parameters(scale: ArrayLike, k: ArrayLike, **points: ArrayLike) -> tuple:
     return scale.astype(args["k"].dtype), args["k"], dtype, *(widen(args[name]) for name in points)
 
 
+@returns_points
 @functools.partial(jax.jit, static_argnames="shape")
 def wrapped_normal_sample(
     key: Array, mean: ArrayLike, scale: ArrayLike, k: ArrayLike, *, shape: tuple[int, ...] = ()
 ) -> Array:
-    """Draws reparameterised points `[*shape, ..., dim]`.
+    """Draws points from a wrapped normal. They can be differentiated in its parameters.
 
-    `scale` is the standard deviation in units of distance, and broadcasts against `mean`.
+    Args:
+        key: A random key for the standard normal noise.
+        mean: The distribution's centre, `[..., dim]`.
+        scale: Standard deviations in units of distance: a scalar, `[..., 1]` or `[..., dim]`.
+        k: Curvature `[...]`.
+        shape: The leading axes of independent draws.
+
+    Returns:
+        The points `expmap(mean, scale · noise / λmean)`, as `[*shape, ..., dim]`.
     """
     scale, k, dtype, mean = _parameters(scale, k, mean=mean)
     step = scale / lambda_x(mean, k)[..., None]
@@ -43,15 +53,26 @@ def wrapped_normal_sample(
 def wrapped_normal_log_prob(
     x: ArrayLike, mean: ArrayLike, scale: ArrayLike, k: ArrayLike
 ) -> Scalar:
-    """Returns the log-density with respect to the Riemannian volume.
+    """Returns a wrapped normal's log-density, with respect to the Riemannian volume.
 
-    On a sphere it sums over the tangent vectors that wind round and reach the same point.
+    On a sphere it sums over the tangent vectors that reach `x` within four windings each way.
+
+    Args:
+        x: Points `[..., dim]`.
+        mean: The distribution's centre, `[..., dim]`.
+        scale: Standard deviations in units of distance: a scalar, `[..., 1]` or `[..., dim]`.
+        k: Curvature `[...]`.
+
+    Returns:
+        `log N(λmean logmap(mean, x); 0, scale²) + (dim - 1) log(r / sin_k(r))` with `r = dist(mean,
+        x)`, as `[...]`.
     """
     scale, k, dtype, x, mean = _parameters(scale, k, x=x, mean=mean)
     dim, u = jnp.shape(x)[-1], lambda_x(mean, k)[..., None] * logmap(mean, x, k)
     energy, angle_squared = 0.5 * dot(u / scale, u / scale), k * dot(u, u)
 
-    wraps = (angle_squared > eps(u))[..., None]
+    # Windings focus on the mean, but their derivatives in a tiny curvature would overflow.
+    wraps = (angle_squared > jnp.where(jnp.greater(k, eps(u)), eps(u) ** 2, eps(u)))[..., None]
     turns = jnp.arange(-_WINDINGS, _WINDINGS + 1, dtype=u.dtype)
     stretch = 1 + 2 * math.pi * turns / jnp.sqrt(jnp.where(wraps, angle_squared[..., None], 1))
     stretch_squared = jnp.maximum(stretch * stretch, eps(u))

@@ -10,10 +10,22 @@ from collections.abc import Callable
 import flax.linen as nn
 import jax.numpy as jnp
 from jax import Array
+from jax.typing import ArrayLike
 
 from camml_jax import geometry
 from camml_jax.nn.curved import Manifold, TangentPoint, join, project
 from camml_jax.nn.flat import ConvNorm
+
+
+def as_factors(points: Array, k: ArrayLike) -> Array:
+    """Checks that points are `[..., factors, dim]`, and returns them in at least float32."""
+    points = jnp.asarray(points)
+    if points.ndim < 2 or jnp.asarray(k).shape not in ((), (1,), points.shape[-2:-1]):
+        raise ValueError(
+            "points must be [..., factors, dim] and `k` a scalar or [factors], "
+            f"not {points.shape} and {jnp.asarray(k).shape}"
+        )
+    return points.astype(jnp.promote_types(points.dtype, "float32"))
 
 
 def _log(manifold: Manifold, points: Array, k: Array) -> Array:
@@ -35,7 +47,16 @@ def _exp(manifold: Manifold, features: Array, k: Array) -> Array:
 
 
 class ManifoldDense(nn.Module):
-    """A dense layer from one product manifold to another (Algorithm 1)."""
+    """A dense layer from one product manifold to another (the CAML paper's Algorithm 1).
+
+    It computes `expmap(v, activation(W logmap(u, points) + b))`, where `u` and `v` are learned
+    points. They are stored in the `geometry` collection.
+
+    Attributes:
+        features: The output's coordinates over all factors, a multiple of `manifold.factors`.
+        manifold: The output's number of factors, and how features are scaled on them.
+        activation: The function that is applied in the tangent space.
+    """
 
     features: int
     manifold: Manifold
@@ -43,12 +64,30 @@ class ManifoldDense(nn.Module):
 
     @nn.compact
     def __call__(self, points: Array, k_in: Array, k_out: Array) -> Array:
+        """Applies the layer.
+
+        Args:
+            points: Points `[..., factors_in, dim]`.
+            k_in: The input's curvatures, a scalar or `[factors_in]`.
+            k_out: The output's curvatures, a scalar or `[factors]`.
+
+        Returns:
+            Points `[..., factors, features / factors]`.
+        """
         features = nn.Dense(self.features, name="dense")(_log(self.manifold, points, k_in))
         return _exp(self.manifold, self.activation(features), k_out)
 
 
 class ManifoldConv(nn.Module):
-    """A convolutional block on `[n, h, w, factors, dim]`, one point a pixel (Algorithm 2)."""
+    """A convolutional block with a point for each pixel (the CAML paper's Algorithm 2).
+
+    Between `logmap` and `expmap` at learned points, it applies a 3x3 convolution, batch
+    normalisation, 2x2 max pooling and ReLU.
+
+    Attributes:
+        features: The output's channels over all factors, a multiple of `manifold.factors`.
+        manifold: The output's number of factors, and how features are scaled on them.
+    """
 
     features: int
     manifold: Manifold
@@ -57,15 +96,32 @@ class ManifoldConv(nn.Module):
     def __call__(
         self, points: Array, k_in: Array, k_out: Array, weights: Array | None = None
     ) -> Array:
+        """Applies the block.
+
+        Args:
+            points: Images `[n, h, w, factors_in, dim]`.
+            k_in: The input's curvatures, a scalar or `[factors_in]`.
+            k_out: The output's curvatures, a scalar or `[factors]`.
+            weights: Weights `[m]` of the first `m` images, which alone give the normalisation's
+                statistics. By default all images count equally.
+
+        Returns:
+            Images `[n, h // 2, w // 2, factors, features / factors]`.
+        """
         block = ConvNorm(self.features, pool=True, name="conv")
         features = block(_log(self.manifold, points, k_in), weights)
         return _exp(self.manifold, nn.relu(features), k_out)
 
 
 class ManifoldEmbed(nn.Module):
-    """A table of points of shape `point_shape`, such as `(dim,)` or `(factors, dim)`.
+    """A table of learned points.
 
     It stores tangent vectors at the origin, so any optimiser and any curvature will do.
+
+    Attributes:
+        size: The number of rows.
+        point_shape: The shape of one point, such as `(dim,)` or `(factors, dim)`.
+        stddev: The standard deviation of the stored coordinates at the start.
     """
 
     size: int
@@ -74,18 +130,40 @@ class ManifoldEmbed(nn.Module):
 
     @nn.compact
     def __call__(self, indices: Array, k: Array) -> Array:
+        """Looks up points.
+
+        Args:
+            indices: Rows of the table, as integers `[...]`.
+            k: Curvature, a scalar or `[factors]`.
+
+        Returns:
+            The points `expmap0(table[indices], k)`, as `[..., *point_shape]`.
+        """
         shape = self.size, *self.point_shape
         table = self.param("embedding", nn.initializers.normal(self.stddev), shape)
         return geometry.expmap0(jnp.take(table, indices, axis=0), k)
 
 
 class HyperplaneClassifier(nn.Module):
-    """Logits from signed distances to one hyperplane a class and factor, summed over factors."""
+    """A linear classifier on a product manifold, with a hyperplane for each class and factor.
+
+    Attributes:
+        classes: The number of classes.
+    """
 
     classes: int
 
     @nn.compact
     def __call__(self, points: Array, k: Array) -> Array:
+        """Scores points.
+
+        Args:
+            points: Points `[..., factors, dim]`.
+            k: Curvature, a scalar or `[factors]`.
+
+        Returns:
+            `geometry.hyperplane_logits` summed over the factors, as `[..., classes]`.
+        """
         factors, dim = points.shape[-2:]
         shape, k_class = (factors, self.classes, dim), jnp.asarray(k)[..., None]
         offsets = self.param("offsets", nn.initializers.zeros, shape)

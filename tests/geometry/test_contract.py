@@ -1,21 +1,29 @@
 """What holds for every operation."""
 
+import inspect
 import subprocess
 import sys
 
 import chex
 import jax
 import jax.numpy as jnp
-import mpmath as mp
 import numpy as np
 import pytest
 from jax.sharding import PartitionSpec
 
 from camml_jax import geometry as g
-from tests.geometry.catalogue import CASES, DIM, NEEDS_CURVATURE, draw, function, precise
+from tests.geometry.catalogue import (
+    CASES,
+    DIM,
+    arrange,
+    draw,
+    function,
+    is_hyperboloid,
+    with_aliases,
+)
+from tests.geometry.regimes import draw_hard
 
 every_operation = pytest.mark.parametrize("name", CASES)
-CURVATURES = [-2.0, -0.3, -1e-6, 0.0, 1e-9, 0.5, 2.0]
 
 
 def stack(rows, dtype):
@@ -23,52 +31,25 @@ def stack(rows, dtype):
 
 
 def test_the_catalogue_is_complete():
-    assert {*g.__all__} - {*CASES} == {"Product", "hyperboloid", "is_on_manifold"}
+    public = {*g.__all__, *(f"hyperboloid.{name}" for name in g.hyperboloid.__all__)}
+    tested_apart = {"Product", "Neighbours", "nearest_neighbours", "hyperboloid"}
+    assert public - {*CASES} == tested_apart | {"is_on_manifold", "hyperboloid.is_on_manifold"}
 
 
-def value_and_slopes(name):
-    """The value and two derivatives in k."""
-
-    def derivative(f):
-        return lambda *a: jax.jvp(lambda k: f(*a[:-1], k), (a[-1],), (jnp.ones_like(a[-1]),))[1]
-
-    f = function(name)
-    return jax.jit(jax.vmap(lambda *a: (f(*a), derivative(f)(*a), derivative(derivative(f))(*a))))
-
-
-@every_operation
-@pytest.mark.parametrize(
-    ("dtype", "tolerances"), [("float32", (3e-6, 2e-5, 1e-4)), ("float64", (1e-13, 1e-13, 1e-12))]
-)
-def test_matches_high_precision(name, dtype, tolerances):
-    rng = np.random.default_rng(0)
-    rows = [
-        (*draw(rng, name), k) for k in CURVATURES if abs(k) > 0.1 or name not in NEEDS_CURVATURE
-    ]
-    with jax.enable_x64(dtype == "float64"):
-        columns = stack(rows, dtype)
-        results = value_and_slopes(name)(*columns)
-        assert results[0].dtype == dtype
-        for i in range(len(rows)):
-            *args, k = (precise(np.asarray(column)[i]) for column in columns)
-            step = mp.mpf(10) ** -14
-            below, at, above = (CASES[name].exact(*args, k + n * step) for n in (-1, 0, 1))
-            truths = at, (above - below) / (2 * step), (above - 2 * at + below) / step**2
-            # Derivatives that vanish by cancellation are held to the size of the value.
-            size = np.linalg.norm(np.array(at, float))
-            for result, truth, tolerance in zip(results, truths, tolerances, strict=True):
-                truth = np.array(truth, float)
-                error = np.linalg.norm(np.asarray(result)[i] - truth)
-                assert error <= tolerance * max(np.linalg.norm(truth), size / 10), (
-                    float(k),
-                    tolerance,
-                )
+def test_every_argument_is_documented():
+    owners = g, g.hyperboloid, g.Product.parse("H2")
+    for owner in owners:
+        for name in getattr(owner, "__all__", dir(owner)):
+            member = getattr(owner, name)
+            if callable(member) and not name.startswith("_") and not inspect.isclass(member):
+                assert "Returns:" in member.__doc__, name
+                for parameter in inspect.signature(member).parameters:
+                    assert f"{parameter}: " in member.__doc__, (name, parameter)
 
 
 def awkward_rows(name):
     """Zero vectors, coincident points, antipodes, the ball's edge and beyond, and long vectors."""
     rng, e = np.random.default_rng(1), np.eye(DIM)[0]
-    letters = CASES[name].arguments
     for k, x, y, v in [
         *((k, 0 * e, 0 * e, 0 * e) for k in (-1.0, 0.0, 1.0)),
         *((k, e / 2, e / 2, 0 * e) for k in (-1.0, 0.0, 1.0)),
@@ -93,7 +74,10 @@ def awkward_rows(name):
             "Y": np.stack([y, x] * 2),
         }
         special |= {"c": np.array(k), "h": np.append(0 * x, -1.0), "w": np.ones(4)}
-        yield *(special.get(c, a) for c, a in zip(letters, draw(rng, name), strict=True)), k
+        special |= {"r": rng.uniform(0.2, 1.2, ()), "m": rng.normal(size=(2, DIM)) / 2}
+        if is_hyperboloid(name):
+            k = special["c"] = np.array(-1.0)
+        yield *arrange(name, with_aliases(special)), k
 
 
 @every_operation
@@ -129,14 +113,36 @@ def test_transformations_agree_and_stay_finite(name):
 
 
 @every_operation
-def test_bfloat16_is_computed_in_float32(name):
-    args = [jnp.asarray(a, jnp.bfloat16) for a in draw(np.random.default_rng(3), name)]
+def test_half_precision_passed_by_name_is_computed_in_float32(name):
+    dtype = jnp.bfloat16 if list(CASES).index(name) % 2 else jnp.float16
+    args = [jnp.asarray(a, dtype) for a in draw(np.random.default_rng(3), name)]
     f = function(name)
-    half, full = jax.jit(lambda *a: (f(*a, -0.5), f(*(x.astype("float32") for x in a), -0.5)))(
-        *args
+
+    def by_name(*args):
+        names = inspect.signature(f).parameters
+        return f(*args) if CASES[name].call else f(**dict([*zip(names, args, strict=False)][::-1]))
+
+    half, full = jax.jit(
+        lambda *a: (by_name(*a, -0.5), f(*(x.astype("float32") for x in a), -0.5))
+    )(*args)
+    assert half.dtype == dtype
+    np.testing.assert_allclose(
+        half.astype("float32"), full, rtol=jnp.finfo(dtype).eps / 2, atol=1e-6
     )
-    assert half.dtype == jnp.bfloat16
-    np.testing.assert_allclose(half.astype("float32"), full, rtol=2**-8, atol=1e-6)
+
+
+RETURN_POINTS = """antipode change_curvature expmap expmap0 frechet_mean geodesic geodesic_unit
+    mobius_add mobius_fn_apply mobius_matvec mobius_scalar_mul mobius_sub project retr
+    segment_midpoint sproj weighted_midpoint wrapped_normal_sample hyperboloid.to_ball"""
+
+
+@pytest.mark.parametrize("name", RETURN_POINTS.split())
+def test_bfloat16_points_are_not_rounded_out_of_the_ball(name):
+    rng = np.random.default_rng(5)
+    rows = [draw_hard(rng, name, ("cluster", 9)) for _ in range(20)]
+    *args, k = stack(rows, jnp.bfloat16)
+    points = jax.jit(jax.vmap(function(name)))(*args, k)
+    assert jax.vmap(g.is_on_manifold)(points, k).all()
 
 
 @every_operation

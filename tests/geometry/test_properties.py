@@ -1,6 +1,7 @@
 """Identities, hard regimes, and faults that other libraries have had."""
 
 import functools
+import inspect
 
 import jax
 import jax.numpy as jnp
@@ -78,6 +79,75 @@ def test_means(space):
 def test_frechet_mean_of_far_flung_points(float64):
     ends = g.expmap0(np.array([[3.0, 0.1], [-1.0, 2.5]]), -1)
     close(g.frechet_mean(ends, np.array([1, 3]), -1), g.geodesic(0.75, *ends, -1), atol=1e-8)
+
+
+def segment_mean(xs, weights, k):
+    return g.segment_midpoint(xs, weights, k, ids=np.ones(len(xs), int), segments=2)[1]
+
+
+@pytest.mark.parametrize("mean", [g.weighted_midpoint, g.frechet_mean, segment_mean])
+def test_the_mean_of_two_points_on_a_sphere_is_half_way(mean):
+    pairs = np.float32(
+        [
+            [[4, 0], [-4, 0]],  # the mean is the origin's antipode
+            [[4, 1e-3], [-4, 0]],
+            [[300, 400], [-3e4, 10]],
+            [[1, 0], [-1, 0]],  # antipodes, whose mean is not unique
+            [[0.3, 0.4], [-1.2, -1.6]],
+            [[0, 0], g.antipode([0, 0], 1)],
+        ]
+    ).swapaxes(0, 1)
+    halves = [2 * np.arctan(0.25)] * 2 + [g.dist(*pairs[:, 2], 1) / 2] + [np.pi / 2] * 3
+    for k in 1.0, 0.3:
+        xs = pairs / np.float32(k**0.5)
+        close(g.dist(xs, mean(xs, None, k), k) * k**0.5, [halves] * 2, atol=2e-6)
+
+
+@pytest.mark.parametrize("dim", [1, 2])
+def test_frechet_mean_is_the_best_of_a_spheres_local_minima(dim):
+    rng = np.random.default_rng(dim)
+
+    def uniform(*shape):
+        rays = rng.normal(size=(*shape, dim + 1))
+        return np.array(g.sproj(rays / np.linalg.norm(rays, axis=-1, keepdims=True), 1.0))
+
+    xs, weights, rivals = uniform(6, 40), rng.uniform(0.1, 1, (6, 40)), uniform(3000, 1, 1)
+    # Evenly spaced on a great circle through the origin, where descent alone finds a saddle.
+    xs[:, 0], weights[:, 0] = np.tan(np.pi / 3 * (np.arange(6) - 1))[:, None] * np.eye(dim)[0], 1
+    cost = (weights * g.dist2(g.frechet_mean(xs, weights, 1.0), xs, 1.0)).sum(0)
+    assert (cost <= (weights * g.dist2(rivals, xs, 1.0)).sum(1).min(0) * (1 + 1e-5)).all()
+
+
+def test_exact_antipodes():
+    x, y, v = np.float32([[0.5, 0], [-2, 0], [0.3, 0.4]])
+    close(g.norm(x, g.logmap(x, y, 1), 1), np.pi, rtol=1e-6)
+    close(g.norm(y, g.parallel_transport(x, y, v, 1), 1), g.norm(x, v, 1), rtol=1e-6)
+    # Each of these is the origin's antipode.
+    for pole in (
+        g.antipode([0, 0], 1),
+        g.mobius_add([1, 0], [1, 0], 1),
+        g.expmap([1, 0], [np.pi / 2, 0], 1),
+        g.expmap([0, 0], [np.pi / 2, 0], 1),
+        g.sproj([0, 0, -1], 1),
+        g.expmap0(np.float16([1, 0]), np.pi**2 / 4),
+    ):
+        close(g.dist0(pole.astype("float32"), 1), np.pi, atol=1e-4)
+
+
+def test_rebase_stays_within_half_a_turn_near_the_antipode():
+    rng = np.random.default_rng(0)
+    x, y = np.float32(rng.uniform(-0.5, 0.5, (2, 500, 3)))
+    v = g.logmap(x, g.antipode(y, 1) + rng.normal(size=y.shape) * 1e-4, 1)
+    assert g.norm(y, g.rebase(x, y, v, 1), 1).max() < 1.5 * np.pi
+
+
+@pytest.mark.parametrize("radius", [0.5, 2.5, 3, 9, 12])
+def test_logits_keep_their_digits_far_from_the_origin(radius):
+    rng = np.random.default_rng(0)
+    p, a = g.geodesic_unit(radius, np.zeros(8), rng.normal(size=8), -1), rng.normal(size=8)
+    heights = np.linspace(-1, 1, 20)
+    logits = g.hyperplane_logits(g.geodesic_unit(heights, p, a, -1), p[None], a[None], -1)
+    close(logits[:, 0] / g.norm(p, a, -1), heights, atol=1e-6 + 3e-7 * np.exp(radius))
 
 
 def test_planes_sphere_and_hyperboloid(space):
@@ -194,6 +264,34 @@ def test_product_agrees_with_its_factors(float64):
         product.dist(x, y[:, :9], k)
     with pytest.raises(ValueError, match="cannot read 'Q4'"):
         g.Product.parse("H2 x Q4")
+
+
+def test_product_methods_take_their_functions_keywords():
+    product, rng = g.Product.parse("H2 x S3"), np.random.default_rng(0)
+    values = {name: rng.uniform(-0.3, 0.3, (4, 5)) for name in ("x", "y", "u", "v", "xs")}
+    values |= {"t": 0.3, "k": product.k, "weights": None}
+    for name in {*dir(product)} & {*g.__all__} - {"nearest_neighbours"}:
+        names = [n for n in inspect.signature(getattr(g, name)).parameters if n in values]
+        method = getattr(product, name)
+        assert [*inspect.signature(method).parameters][: len(names)] == names
+        assert jax.eval_shape(method, **{n: values[n] for n in names}).shape[-1] in (4, 5)
+    x, y, k = values["x"], values["y"], product.k
+    close(product.apply(g.dist, x, k=k, y=y), product.apply(g.dist, x, y, k))
+    with pytest.raises(ValueError, match="`hyperplane_logits` cannot be split"):
+        product.apply(g.hyperplane_logits, x, y, y, k)
+
+
+def test_a_products_factors_draw_their_own_noise():
+    product = g.Product.parse("E2 x E3")
+    noise = product.apply(g.wrapped_normal_sample, jax.random.key(0), np.zeros(5), 1.0, product.k)
+    assert len(np.unique(noise)) == 5
+
+
+def test_a_products_half_precision_distance_survives_its_square():
+    product, x = g.Product.parse("E1 x E2"), np.float16([[3e-5, 4e-5, 0], [300, 400, 0]])
+    distance = product.dist(x, 0 * x, product.k)
+    assert distance.dtype == "float16"
+    close(distance, [1e-4, 1000], rtol=2e-3)
 
 
 def test_trace_size_does_not_grow_with_equal_factors():
