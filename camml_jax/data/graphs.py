@@ -1,7 +1,6 @@
 """Reads a graph with node features and labels, from an `.npz` file or two CSV files."""
 
 import logging
-from collections.abc import Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple
 
@@ -79,15 +78,6 @@ def _ends(edges: "Table") -> tuple[np.ndarray, list[str]]:
         place = edges.place(int(lacking.argmax()))
         raise ValueError(f"{place}: an edge needs both a source and a target")
     return ends, names
-
-
-def read_edges(path: Path) -> Iterator[tuple[str, str, str]]:
-    """Yields each edge's place in the file, source and target."""
-    from camml_jax.data import tables
-
-    ends, names = _ends(edges := tables.read(path, ["source", "target"]))
-    for row, (source, target) in enumerate(ends):
-        yield edges.place(row), names[source], names[target]
 
 
 def _node_numbers(nodes: "Table") -> dict[str, int]:
