@@ -12,7 +12,7 @@ from camml_jax.optim.spaces import Space
 
 class Moments(NamedTuple):
     mean: Array
-    squares: Array | None  # one for each point's factor, repeated along it
+    squares: Array | None  # one for each point's factor
 
 
 # (count, gradient, its squared norm, moments) -> (direction, moments)

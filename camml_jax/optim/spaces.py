@@ -49,7 +49,7 @@ def widen(array: ArrayLike) -> Array:
 
 @dataclasses.dataclass(frozen=True)
 class Space:
-    """What an optimiser needs of a space. Results have the shape of `x`."""
+    """What an optimiser needs of a space. Results broadcast against `x`."""
 
     k: Array
     product: geometry.Product | None = None
@@ -74,6 +74,10 @@ class Space:
         return self._apply(self.model.egrad2rgrad, x, grad)
 
     def squared_norm(self, x: Array, u: Array) -> Array:
+        """Has a last axis of 1, except on a product, where it repeats along each factor."""
+        if self.product is None:
+            return self.model.inner(x, u, u, self.k)[..., None]
+
         def squared_norm(x: Array, u: Array, k: Array) -> Array:
             return jnp.broadcast_to(self.model.inner(x, u, u, k)[..., None], x.shape)
 

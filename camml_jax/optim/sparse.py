@@ -13,6 +13,7 @@ from jax.typing import ArrayLike
 from camml_jax.optim import rules
 from camml_jax.optim.rules import Moments, Rule
 from camml_jax.optim.spaces import Curvature, space_of, widen
+from camml_kernels.cpu.stages import apart
 
 
 class SparseState(NamedTuple):
@@ -76,20 +77,21 @@ def _sparse(
         )
 
     def init(table: Array) -> SparseState:
-        shape, k = jnp.shape(table), space_of(curvature).k
+        shape, space = jnp.shape(table), space_of(curvature)
         if len(shape) < 2:
             raise ValueError(f"`table` must have shape [n, ..., dim], not {shape}")
-        if not space_of(curvature).is_shared_by_rows(len(shape)):
+        if not space.is_shared_by_rows(len(shape)):
             raise ValueError(
-                f"`curvature` has shape {k.shape}, but the rows of a table {shape} must share it"
+                f"`curvature` is {space.k.shape}, but the rows of a table {shape} must share it"
             )
         dtype = jnp.promote_types(jnp.result_type(table), jnp.float32)
+        norms = jax.eval_shape(space.squared_norm, table, table)
         return SparseState(
             jnp.zeros((), jnp.int32),
             jnp.zeros(len(table), jnp.int32),
             jnp.zeros(len(table), jnp.int32),
             jnp.zeros(shape, dtype) if has_momentum else None,
-            jnp.zeros(shape, dtype) if has_squares else None,
+            jnp.zeros(norms.shape, dtype) if has_squares else None,
         )
 
     @functools.partial(jax.jit, donate_argnums=(0, 1))
@@ -100,7 +102,10 @@ def _sparse(
         scratch, rows, grads = _merged(state.scratch, rows, grads)
         visits = state.visits.at[rows].add(1, mode="drop")
         whole = table, state.momentum, state.squares
-        stored, mean, squares = jax.tree.map(lambda a: a.at[rows].get(mode="clip"), whole)
+        # Fused with the arithmetic, a gather would go an element at a time.
+        stored, mean, squares = apart(
+            lambda: jax.tree.map(lambda array: array.at[rows].get(mode="clip"), whole)
+        )
 
         space, counts = space_of(curvature), jnp.maximum(visits.at[rows].get(mode="clip"), 1)
         y, moments = rules.descend(
