@@ -41,7 +41,7 @@ def recipe(
     module: nn.Classifier,
     example: Examples,
     statistics: Literal["support", "batch"] | None = None,
-    chunk: int = 16,
+    chunk: int | None = 16,
 ) -> recipes.Recipe:
     """Returns the learner of a classifier.
 
@@ -50,7 +50,8 @@ def recipe(
         module: The backbone and the head.
         example: A support set, for its shapes.
         statistics: What normalises the queries, if the backbone uses a batch's statistics.
-        chunk: The most tasks that an accelerator holds at once.
+        chunk: The most tasks that an accelerator holds at once, or `None` if tasks are so small
+            that any device takes them all.
     """
     model = meta.FlaxModel(module)
 
@@ -90,6 +91,6 @@ def recipe(
         objective,
         {"head": meta.Initialiser(start_head)},
         query_objective=query_objective,
-        chunk=recipes.chunk(plan, chunk),
+        chunk=recipes.chunk(plan, chunk) if chunk else plan.schedule.chunk or None,
     )
     return recipes.Recipe(module, learner, init, predict)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -17,16 +17,26 @@ from camml_jax.runs.problem import ACCURACY, Data
 
 with epy.lazy_imports():  # so that `--help` and bad flags are answered at once
     import jax.numpy as jnp
+    import numpy as np
 
     from camml_jax import meta, nn, tasks
-    from camml_jax.data import cache, images
-    from camml_jax.problems import classifier, labelling, pretraining
+    from camml_jax.data import arrays, benchmarks, cache, images, npz
+    from camml_jax.problems import classifier, frozen, labelling, pretraining
     from camml_jax.runs import recipes
 
 if TYPE_CHECKING:
     from camml_jax.runs.trained import Trained
 
+_NETWORKS = "conv4", "resnet12"
+_EMBEDDINGS = "embeddings"
 _PRETRAINS = Needs("--pretrain_steps", lambda plan: plan.problem.pretrain_steps)
+_TRAINS_BACKBONE = Needs("a backbone that is trained", lambda plan: not plan.problem.is_frozen)
+_CONVOLUTIONS = Needs("conv4 or resnet12", lambda plan: plan.problem.backbone in _NETWORKS)
+_READS_IMAGES = Needs("images", lambda plan: plan.problem.backbone != _EMBEDDINGS)
+_HAS_HEAD = Needs(
+    "inner steps and a backbone that is trained",
+    lambda plan: ADAPTS.holds(plan) and _TRAINS_BACKBONE.holds(plan),
+)
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -34,8 +44,9 @@ class Classify(WithBackbone):
     """Labels images of classes that it has never seen, from a few examples of each.
 
     Attributes:
-        backbone: `conv4`, `resnet12`, or a function that returns a Flax module, as
-            `nn.OwnBackbone` takes.
+        backbone: `conv4` or `resnet12`; a frozen pretrained model, as `hf:NAME` or a folder;
+            `embeddings`, which is chosen by itself for data that holds them; or a function that
+            returns a Flax module, as `nn.OwnBackbone` takes.
         data: A folder or an archive of images, a benchmark's `NAME` or `NAME:PATH`, or `tfds:NAME`.
         split_seed: Seeds the class split of data that has none.
         ways: Classes in a task.
@@ -45,7 +56,8 @@ class Classify(WithBackbone):
         flip: Mirror training images at random.
         crop: Shift training images at random.
         rotations: Add each training class's quarter turns as new classes.
-        width: The channels of Conv-4, or of ResNet-12's first block.
+        width: The channels of Conv-4, or of ResNet-12's first block. On frozen features, the rank
+            of the learned metric.
         head: Where class vectors start, as in `nn.AttentionHead`.
         attention: Weigh the factors' inner products by attention.
         transductive: Normalise queries by their own batch, as the papers do.
@@ -55,37 +67,65 @@ class Classify(WithBackbone):
 
     kind, metric, has_prototypes = "classify", ACCURACY, True
 
-    backbone: str | Callable = backbone_option("conv4", "resnet12")
+    backbone: str | Callable = backbone_option(*_NETWORKS, "hf:NAME", _EMBEDDINGS)
     data: str = data_option("A folder or zip, a benchmark's NAME or NAME:PATH, or tfds:NAME.")
     split_seed: int = option(0, "Seeds the split of data that has none.", may_change="in a test")
     ways: int = option(5, "Classes in a task.", 2, 1000, may_change="in a test")
     shots: int = option(1, "Support images a class.", 1, 1000, may_change="in a test")
     queries: int = option(15, "Query images a class.", 1, 1000, may_change="in a test")
-    image_size: int = option(0, "Side of the images; 0 keeps a common one up to 84.", 0, 512)
-    flip: bool = option(False, "Mirror training images at random.")
-    crop: bool = option(False, "Shift training images at random.")
-    rotations: bool = option(False, "Add each training class's quarter turns as new classes.")
-    width: int = option(64, "Channels of the first block.", 1, 2048, needs=BUILT_IN)
+    image_size: int = option(
+        0, "Side of the images; 0 keeps a common one up to 84.", 0, 1024, needs=_READS_IMAGES
+    )
+    flip: bool = option(False, "Mirror training images at random.", needs=_TRAINS_BACKBONE)
+    crop: bool = option(False, "Shift training images at random.", needs=_TRAINS_BACKBONE)
+    rotations: bool = option(
+        False, "Add each training class's quarter turns as new classes.", needs=_TRAINS_BACKBONE
+    )
+    width: int = option(
+        64, "Channels of the first block, or a frozen metric's rank.", 1, 2048, needs=BUILT_IN
+    )
     head: str = option(
         "prototypes",
         "Where class vectors start.",
         of=("prototypes", "shared", "per_class"),
-        needs=ADAPTS,
+        needs=_HAS_HEAD,
     )
     attention: bool = option(True, "Weigh the factors by attention.", needs=CURVED_LAYERS)
     transductive: bool = option(
         False,
         "Normalise queries by their own batch, as the papers do.",
-        needs=BUILT_IN,
+        needs=_CONVOLUTIONS,
         may_change="in a test",
     )
-    pretrain_steps: int = option(0, "Supervised updates of the flat backbone, on 128 images each.")
+    pretrain_steps: int = option(
+        0, "Supervised updates of the flat backbone, on 128 images each.", needs=_TRAINS_BACKBONE
+    )
     pretrain_dir: str = option(
         "", "Keeps the pre-training, for runs to share.", needs=_PRETRAINS, may_change="always"
     )
 
+    def __post_init__(self) -> None:
+        backbone = self.backbone
+        if isinstance(backbone, str) and backbone not in (*_NETWORKS, _EMBEDDINGS):
+            folder = Path(backbone.removeprefix("hf:")).expanduser()
+            backbone = f"hf:{folder.resolve()}" if backbone and folder.is_dir() else backbone
+        if backbone != _EMBEDDINGS and _holds_embeddings(self.data):
+            if backbone != "conv4":  # the default
+                raise ValueError(f"{self.data} holds embeddings, not images: remove --backbone")
+            backbone = _EMBEDDINGS
+        object.__setattr__(self, "backbone", backbone)
+        super().__post_init__()
+
+    @property
+    def is_frozen(self) -> bool:
+        """Whether the learner reads features that it cannot change."""
+        return self.backbone not in _NETWORKS and not self.has_own_backbone
+
+    def idle(self, plan: Plan) -> dict[str, str]:
+        return {} if _CONVOLUTIONS.holds(plan) else {"bfloat16": _CONVOLUTIONS.what}
+
     def defaults(self, method: Method) -> dict[str, Any]:
-        return {
+        chosen = {
             "meta_batch": 2,
             "inner_steps": 2,
             "eval_inner_steps": 2,
@@ -94,8 +134,31 @@ class Classify(WithBackbone):
             "multi_step_loss": False,
             "gap_layers": "backbone.*kernel$",
         }
+        if self.is_frozen:
+            chosen |= {
+                "steps": 300,
+                "meta_batch": 8,
+                "inner_steps": 1,
+                "eval_inner_steps": 1,
+                "eval_every": 25,
+                "val_tasks": 400,
+                "validate_start": True,
+                "outer_rate": 1e-3,
+                "point_spread": 0.01,
+            }
+        return chosen
 
     def read(self) -> Data:
+        data = frozen.read(self, self.ways) if self.is_frozen else self._read_images()
+        names = {split: sorted(classes) for split, classes in data.classes.items()}
+        together = [name for own in names.values() for name in own]
+        is_seeded = len(together) >= 3 * self.ways and names == benchmarks.split_classes(
+            together, self.split_seed, self.ways
+        )
+        idle = {} if is_seeded else {"split_seed": "data without splits of its own"}
+        return dataclasses.replace(data, idle=idle)
+
+    def _read_images(self) -> Data:
         splits = images.load_classes(
             self.data, self.image_size, seed=self.split_seed, ways=self.ways
         )
@@ -106,22 +169,21 @@ class Classify(WithBackbone):
     def read_test(self, trained_on: Classify, shape: Any) -> Data:
         # A seeded split depends on the ways, so the run's own data keeps those of its training.
         ways = trained_on.ways if self.data == trained_on.data else self.ways
+        if self.is_frozen:
+            return frozen.read(self, ways, shape)
         splits = images.load_classes(self.data, shape[0], shape[2], seed=self.split_seed, ways=ways)
         used = ["test"] if "test" in splits else splits
         return self._data(splits, {name: self.episodes(name, splits[name]) for name in used})
 
+    def sampler(self, split: str, labels: np.ndarray, names: Sequence[str]) -> tasks.ClassSampler:
+        """Returns what chooses the examples of one split's tasks."""
+        sizes = {"ways": self.ways, "shots": self.shots, "queries": self.queries}
+        variants = 4 if split == "train" and self.rotations else 1
+        return tasks.ClassSampler.create(labels, names, split, **sizes, variants=variants)
+
     def episodes(self, split: str, found: cache.ImageSet) -> tasks.Episodes:
         """Returns the tasks of one split's images."""
-        training = split == "train"
-        sampler = tasks.ClassSampler.create(
-            found.labels,
-            found.names,
-            split,
-            ways=self.ways,
-            shots=self.shots,
-            queries=self.queries,
-            variants=4 if training and self.rotations else 1,
-        )
+        sampler, training = self.sampler(split, found.labels, found.names), split == "train"
         flip, crop = training and self.flip, training and self.crop
         return tasks.ImageEpisodes.of(found.images, sampler, flip, crop)
 
@@ -134,6 +196,8 @@ class Classify(WithBackbone):
         return Data(episodes, shape, classes, self.data, notes)
 
     def recipe(self, plan: Plan, shape: Any) -> recipes.Recipe:
+        if self.is_frozen:
+            return frozen.recipe(self, plan, shape)
         method, manifold = plan.method, classifier.backbone_manifold(plan.method)
         head = classifier.head(
             method, start_from=self.head, ways=self.ways, attention=self.attention
@@ -157,4 +221,13 @@ class Classify(WithBackbone):
 
     def labeller(self, run: Trained) -> Callable:
         """Returns the function behind `Trained.classify`."""
-        return labelling.labeller(run)
+        return frozen.labeller(run) if self.is_frozen else labelling.labeller(run)
+
+
+def _holds_embeddings(data: str) -> bool:
+    path = Path(data).expanduser()
+    files = sorted(path.glob("*.npz")) if data and path.is_dir() else [path]
+    if not (files and files[0].suffix == ".npz" and files[0].is_file()):
+        return False
+    held = npz.keys(files[0])
+    return "images" not in held and any(name in held for name in arrays.EMBEDDINGS)

@@ -11,7 +11,7 @@ from typing import Any
 from etils import epy
 
 from camml_jax.runs.method import Method
-from camml_jax.runs.options import Needs, option
+from camml_jax.runs.options import Needs, declared, option
 from camml_jax.runs.plan import Plan
 from camml_jax.runs.problem import Problem
 
@@ -63,7 +63,7 @@ class WithBackbone(Problem):
 
     @property
     def has_own_backbone(self) -> bool:
-        return callable(self.backbone) or ":" in self.backbone
+        return declared(self)["backbone"].names_code(self.backbone)
 
     def own_backbone(self, manifold: nn.Manifold | None) -> nn.OwnBackbone:
         return nn.OwnBackbone(recipes.own_code(self.backbone), manifold)

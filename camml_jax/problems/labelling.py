@@ -5,9 +5,7 @@ import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
-import jax.numpy as jnp
 import numpy as np
-from jax import Array
 
 from camml_jax.data import pictures
 from camml_jax.runs.trained import Trained
@@ -17,30 +15,34 @@ _QUERIES_AT_ONCE = 128
 
 
 def labeller(run: Trained) -> Callable:
-    """Returns `Trained.classify` for a run. It always normalises by the support set."""
+    """Returns `Trained.classify` for a run on pixels. It always normalises by the support set."""
     plan = run.plan.replace(transductive=False)
     inductive = dataclasses.replace(run, plan=plan, recipe=plan.problem.recipe(plan, run.shape))
-    return functools.partial(_classify, inductive)
+
+    def decoded(images: Sequence[Any]) -> Any:
+        pixels: Any = np.stack([pictures.read(image, tuple(run.shape)) for image in images])
+        return to_float(pixels.astype(np.float32))
+
+    return functools.partial(classify, inductive, decoded)
 
 
-def _classify(
-    run: Trained, support: Sequence[Any], labels: Sequence[str], queries: Sequence[Any]
+def classify(
+    run: Trained,
+    read: Callable[[Sequence[Any]], np.ndarray],
+    support: Sequence[Any],
+    labels: Sequence[str],
+    queries: Sequence[Any],
 ) -> tuple[list[str], np.ndarray]:
+    """`Trained.classify`, given how to `read` images into the model's inputs."""
     names = list(dict.fromkeys(labels))
     if len(names) < 2 or len(labels) != len(support):
         raise ValueError("the support set needs a label for each image, and two classes or more")
-
-    def read(images: Sequence[Any], count: int) -> Array:
-        decoded = np.stack([pictures.read(image, tuple(run.shape)) for image in images])
-        return to_float(jnp.asarray(np.resize(decoded, (count, *run.shape))))
-
-    targets = np.eye(len(names))[[*map(names.index, labels)]]
-    predict = run.adapt(read(support, len(support)), targets)
-    parts = [np.zeros((0, len(names)))]
+    predict = run.adapt(read(support), np.eye(len(names))[[*map(names.index, labels)]])
+    parts, size = [np.zeros((0, len(names)))], min(len(queries), _QUERIES_AT_ONCE)
     for start in range(0, len(queries), _QUERIES_AT_ONCE):
-        part = queries[start : start + _QUERIES_AT_ONCE]
+        inputs = read(queries[start : start + _QUERIES_AT_ONCE])
         # Filling up the last part saves compiling for its size.
-        parts.append(np.asarray(predict(read(part, min(len(queries), _QUERIES_AT_ONCE)))))
+        parts.append(np.asarray(predict(np.resize(inputs, (size, *inputs.shape[1:])))))
     probabilities = np.concatenate(parts)[: len(queries)]
     if not np.isfinite(probabilities).all():
         raise FloatingPointError("adaptation diverged on this support set")

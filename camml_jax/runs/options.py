@@ -44,6 +44,14 @@ class Option:
     is_code: bool = False
     group: str = "Tasks and model"
 
+    def allows(self, value: Any) -> bool:
+        """Whether a value is one of the choices, of which `hf:NAME` stands for any with `hf:`."""
+        prefix, colon, _ = str(value).partition(":")
+        return (f"{prefix}:NAME" if colon else value) in self.of
+
+    def names_code(self, value: Any) -> bool:
+        return self.is_code and (callable(value) or (":" in str(value) and not self.allows(value)))
+
 
 def option(
     default: Any,
@@ -87,10 +95,9 @@ def check(owner: Any) -> None:
     """Refuses values that are outside their options' limits."""
     for name, spec in declared(owner).items():
         value = getattr(owner, name)
-        is_own_code = spec.is_code and (callable(value) or ":" in str(value))
-        if value is DEFAULT or is_own_code:
+        if value is DEFAULT or spec.names_code(value):
             continue
-        if spec.of and value not in spec.of:
+        if spec.of and not spec.allows(value):
             choices = ", ".join(spec.of) + (", or MODULE:FUNCTION" if spec.is_code else "")
             raise ValueError(f"{name} must be one of {choices}, not {value!r}")
         if not spec.help or not isinstance(value, numbers.Real):

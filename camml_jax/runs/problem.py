@@ -57,6 +57,8 @@ class Data:
         source: Where the tasks come from, such as a path.
         notes: Facts to print and to add to the results.
         baselines: Untrained learners by name, each a function from one task to its score.
+        pinned: Facts that must not change while a run resumes, such as a model's revision.
+        idle: The settings that cannot act on this data, each with what it needs.
     """
 
     episodes: Mapping[str, tasks.Episodes]
@@ -65,6 +67,8 @@ class Data:
     source: str = ""
     notes: Mapping[str, Any] = dataclasses.field(default_factory=dict)
     baselines: Mapping[str, Callable[[Any], Array]] = dataclasses.field(default_factory=dict)
+    pinned: Mapping[str, str] = dataclasses.field(default_factory=dict)
+    idle: Mapping[str, str] = dataclasses.field(default_factory=dict)
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)

@@ -46,7 +46,7 @@ def record(data: Data) -> dict[str, Any]:
         own = {name: _describe(name, digests) for name, digests in classes.items()}
         whole = fingerprint(found["fingerprint"] for found in own.values())
         splits[split] = {"classes": own, "fingerprint": whole}
-    return {"source": data.source, "splits": splits}
+    return {"source": data.source, "pinned": dict(data.pinned), "splits": splits}
 
 
 def _describe(name: str, digests: np.ndarray) -> dict[str, Any]:
@@ -66,6 +66,9 @@ def class_names(stored: Record) -> dict[str, list[str]]:
 
 def change(stored: Record, now: Record) -> str | None:
     """Says how the data differs from a run's record of it, or returns `None` if it does not."""
+    for name, value in stored["pinned"].items():
+        if now["pinned"].get(name) != value:
+            return f"its {name} was {value}, and is now {now['pinned'].get(name)}"
     before, after = (
         {name: split for split, names in class_names(found).items() for name in names}
         for found in (stored, now)

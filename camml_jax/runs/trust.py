@@ -31,7 +31,7 @@ def problem_class(kind: str, trust_code: bool) -> type[Problem]:
 def refuse_code(problem: type[Problem], stored: Mapping[str, Any], passed: Collection[str]) -> None:
     """Refuses stored settings that name code, other than those that the caller has `passed`."""
     for name, option in plan.declared(problem).items():
-        if option.is_code and ":" in str(stored.get(name)) and name not in passed:
+        if option.names_code(stored.get(name)) and name not in passed:
             raise ValueError(
                 f"the run's {name} is the code {stored[name]}, and importing it would run it: "
                 + _REMEDY

@@ -94,7 +94,7 @@ def _classification(results: Mapping[str, Any]) -> float | None:
     trained = _benchmark(results, results["trained_on"], "train")
     tested = _benchmark(results, flags["data"], "test")
     is_protocol = flags["ways"] == 5 and flags["queries"] == 15 and flags["transductive"]
-    if not (trained and tested and is_protocol):
+    if not (trained and tested and is_protocol and flags["backbone"] in ("conv4", "resnet12")):
         return None
     if flags["image_size"] not in (0, BENCHMARKS[tested].side):
         return None
