@@ -43,9 +43,9 @@ def __getattr__(name: str) -> Any:
         for home in _HOMES.split():
             module = importlib.import_module(f"camml_jax.runs.{home}")
             if hasattr(module, name):
-                return getattr(module, name)
+                return globals().setdefault(name, getattr(module, name))
     raise AttributeError(f"module 'camml_jax' has no attribute {name!r}")
 
 
 def __dir__() -> list[str]:
-    return [*globals(), *__all__]
+    return sorted({*globals(), *__all__})

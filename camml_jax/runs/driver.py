@@ -126,6 +126,7 @@ def _trained(plan: Plan, data: Data, workdir: Path) -> _Finished:
         recipe = plan.problem.recipe(plan.replace(steps=notes["settings"]["steps"]), data.shape)
         progress = training.restored(checkpoint, recipe)
     else:
+        plan.refuse_choices(data.idle)
         split = splits.record(data)
         continuing.refuse_overlap(split, data)
         kind, settings = plan.problem.kind, plan.settings

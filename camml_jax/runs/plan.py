@@ -115,13 +115,24 @@ class Plan:
         unmet = {n: s.needs.what for n, s in specs if s.needs and not s.needs.holds(self)}
         return unmet | dict(self.problem.idle(self))
 
+    def _completed(self, stored: Mapping[str, Any]) -> dict[str, Any]:
+        """Adds the settings that did not exist when a run was stored."""
+        specs = declared(type(self.problem))
+        return {name: _plain(spec.default) for name, spec in specs.items()} | dict(stored)
+
+    def refuse_choices(self, idle: Mapping[str, str]) -> None:
+        """Refuses any choice among these settings, each given with what it needs."""
+        for name, needs in idle.items():
+            if name in self.chosen:
+                flag = as_flag(name, self.settings[name])
+                raise ValueError(f"{flag} cannot act here, because it needs {needs}: remove it")
+
     def refuse_idle(self, stored: Mapping[str, Any]) -> None:
         """Refuses a choice that cannot act, unless it repeats the `stored` settings of the run."""
-        settings, method = self.settings, self.method
-        for name, needs in self.idle.items():
-            if name in self.chosen and settings[name] != stored.get(name, DEFAULT):
-                flag = as_flag(name, settings[name])
-                raise ValueError(f"{flag} cannot act here, because it needs {needs}: remove it")
+        now, before, method = self.settings, self._completed(stored), self.method
+        self.refuse_choices(
+            {name: x for name, x in self.idle.items() if not stored or now[name] != before[name]}
+        )
         if method.prototypes and not stored:
             if not self.problem.has_prototypes:
                 raise ValueError("the method prototypes is for the built-in classifiers only")
@@ -133,7 +144,7 @@ class Plan:
         specs, now = declared(type(self.problem)), self.settings
         exempt = {*self.idle, *self.problem.free_settings}
         free = ("always", "in a test") if testing else ("always",)
-        before = {name: _plain(spec.default) for name, spec in specs.items()} | dict(stored)
+        before = self._completed(stored)
         before["method"] = Method(before["method"]).method
         return {
             name: before[name]

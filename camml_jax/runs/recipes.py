@@ -63,6 +63,22 @@ def chunk(plan: Plan, on_accelerator: int | None = None) -> int | None:
     return plan.schedule.chunk or (1 if jax.default_backend() == "cpu" else on_accelerator)
 
 
+def _follows_gradient(rule: meta.Rule, params: PyTree) -> bool:
+    """Whether a fresh rule's updates grow with the gradient, so that a step must still follow.
+
+    A few steps get past any delay or warm-up, and trying both signs cancels any weight decay.
+    """
+    with jax.ensure_compile_time_eval():
+        ones = jax.tree.map(lambda x: jnp.ones(x.shape), params)
+        learned, slope = rule.init(jax.random.key(0), ones), 0.0
+        for sign in 1, -1:
+            grads, state = optax.tree.scale(sign, ones), rule.start(learned, ones)
+            for step in range(3):
+                updates, state = rule.update(learned, grads, state, ones, jnp.array(step))
+                slope += float(optax.tree.vdot(grads, updates))
+    return slope > 0
+
+
 def _own_rule(plan: Plan) -> meta.Rule:
     """The user's rule, followed by gradient descent unless it takes the step itself."""
     rule, name = own_code(plan.method.rule)(), plan.settings["rule"]
@@ -70,17 +86,9 @@ def _own_rule(plan: Plan) -> meta.Rule:
         raise ValueError(f"{name} must return a meta.Rule, not a {type(rule).__name__}")
     descent = meta.sgd(plan.method.inner_rate)
 
-    def slope(ones: PyTree) -> Array:
-        learned = rule.init(jax.random.key(0), ones)
-        start = rule.start(learned, ones)
-        zeros = optax.tree.zeros_like(ones)  # as parameters, so that no weight decay counts
-        return optax.tree.vdot(ones, rule.update(learned, ones, start, zeros, jnp.array(0))[0])
-
     def update(learned: PyTree, grads: PyTree, state: PyTree, params: PyTree, step: Array) -> tuple:
         updates, state = rule.update(learned, grads, state, params, step)
-        with jax.ensure_compile_time_eval():
-            follows_gradient = bool(slope(jax.tree.map(lambda x: jnp.ones(x.shape), params)) > 0)
-        if follows_gradient:
+        if _follows_gradient(rule, params):
             return descent.update((), updates, (), params, step)[0], state
         if "inner_rate" in plan.chosen:
             raise ValueError(f"--inner_rate cannot act, because {name} takes the step: remove it")

@@ -91,8 +91,11 @@ class Supervised(Problem):
                 name: jnp.average(values.astype(outputs.dtype), weights=mask)
                 for name, values in self.scores(outputs, data.targets).items()
             }
+            targets = data.targets
+            if self.metric == ACCURACY and targets.ndim == 1:
+                targets = jax.nn.one_hot(targets, outputs.shape[-1])
             # Features depend on the inputs alone: only the targets tell tasks apart.
-            seen = aux.get("features", outputs) if features is None else features, data.targets
+            seen = aux.get("features", outputs) if features is None else features, targets
             joined = jnp.hstack([part.reshape(len(weights), -1) for part in seen])
             return means.pop("loss"), aux | means | {"features": joined, "weights": weights}
 
@@ -111,7 +114,7 @@ class Supervised(Problem):
 
 def example_shape(episodes: tasks.Episodes) -> dict[str, Any]:
     """Describes one example's arrays as strings such as `float32[3]`, which a run can store."""
-    one = jax.eval_shape(lambda task: task, episodes.sample(jax.random.key(0)[None])).support
+    one = jax.eval_shape(jax.vmap(episodes.draw), episodes.stage(jax.random.key(0)[None])).support
     arrays = {"inputs": one.inputs, "targets": one.targets}
     return jax.tree.map(lambda array: f"{array.dtype}{list(array.shape[2:])}", arrays)
 

@@ -16,7 +16,7 @@ from pathlib import Path
 import filelock
 
 MARKER = ".camml"
-_LOCK = ".lock"
+_LOCK = ".camml.lock"
 _log = logging.getLogger(__name__)
 
 

@@ -93,16 +93,15 @@ def from_flags(
         # A preset serves every method, so whatever it sets that cannot act is dropped.
         idle = Plan.of(*plans.parts(problem, stored | preset | given)).idle
         settings = stored | {name: x for name, x in preset.items() if name not in idle} | given
-        return Launch(
-            settings, workdir or _default_workdir(Plan.of(*plans.parts(problem, settings)))
-        )
+        plan = Plan.of(*plans.parts(problem, settings))
+        return Launch(settings, workdir or _default_workdir(plan, values.seeds is not None))
 
     workdir = Path(values.workdir).expanduser() if values.workdir else None
     if values.seeds is None:
         launches, parent = [launch(given, workdir)], None
     else:
         seeds = _seeds(values.seeds, given)
-        parent = workdir or Path(f"{launch(given, None).workdir}-seeds")
+        parent = workdir or launch(given, None).workdir
         if records.read_settings(parent):
             raise ValueError(f"{parent} holds a single run: choose another folder for --seeds")
         launches = [launch(_with_seed(given, seed), parent / f"seed-{seed}") for seed in seeds]
@@ -138,17 +137,19 @@ def _stored(
     return Plan.stored(problem, run["settings"]).settings
 
 
-def _default_workdir(plan: Plan) -> Path:
+def _default_workdir(plan: Plan, of_seeds: bool) -> Path:
     """The folder under `runs/` that holds a run with these settings, or else a new one for them.
 
     Folders are known by their settings and not by their names, which a new flag would change.
     """
     kind = plan.problem.kind
-    for folder in sorted(Path("runs").glob(f"{kind}-*")):
+    for folder in sorted(Path("runs").glob(f"{kind}-*/seed-*" if of_seeds else f"{kind}-*")):
         run = records.read_settings(folder)
-        if run and run["kind"] == kind and not plan.differences(run["settings"]):
-            return folder
+        if run and run["kind"] == kind:
+            differing = plan.differences(run["settings"]).keys()
+            if differing <= ({"seed"} if of_seeds else set()):
+                return folder.parent if of_seeds else folder
     specs = plans.declared(type(plan.problem))
     fixed = {name: x for name, x in plan.settings.items() if specs[name].may_change != "always"}
     digest = hashlib.sha256(json.dumps(fixed, sort_keys=True).encode()).hexdigest()[:8]
-    return Path("runs") / f"{kind}-{plan.method.method}-{digest}"
+    return Path("runs") / f"{kind}-{plan.method.method}-{digest}{'-seeds' if of_seeds else ''}"

@@ -47,6 +47,7 @@ KEY = jax.random.key(0)
         ("--method=maml --fixed_curvature=-1", "--fixed_curvature=-1.0 cannot act"),
         ("--pretrain_dir=shared", "it needs --pretrain_steps"),
         ("--method=prototypes_gap", "takes no inner steps"),
+        ("--data={} --ways=2 --queries=1 --split_seed=3", "--split_seed=3 cannot act"),
         ("--seeds=0,x", "different whole numbers"),
         ("--data={} --ways=2 --queries=1 --rule=no_such:rule", "cannot load no_such:rule"),
         ("--data={} --ways=2 --queries=1 --pretrain_steps=1 --pretrain_dir={run}", "own --workdir"),
@@ -221,7 +222,7 @@ def test_training_on_graphs_learns_which_features_matter(tmp_path):
     features = sparse.csr_array(np.hstack([telling, rng.choice([-1, 1], (len(labels), 30))]))
     parts = {f"features_{n}": getattr(features, n) for n in ("data", "indices", "indptr", "shape")}
     np.savez(tmp_path / "graph", senders=[0], receivers=[1], labels=labels, **parts)
-    flags = "--method=maml --depth=1 --fanout=1 --steps=300 --eval_every=300 --validate_start"
+    flags = "--method=maml --depth=1 --fanout=1 --eval_every=300 --outer_rate=0.1 --validate_start"
     results = binaries.main(
         "graph", *flags.split(), f"--data={tmp_path}/graph.npz", f"--workdir={tmp_path}/run"
     )

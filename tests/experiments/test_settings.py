@@ -92,3 +92,9 @@ def test_a_run_stored_before_a_flag_existed_keeps_its_behaviour_and_its_folder(
     assert planned(Reinforcement, "--eval_only", f"--workdir={folder}").method.point_spread == 0.2
     assert launch(Reinforcement, "--point_spread=0.2", "--steps=9").workdir.resolve() == folder
     assert launch(Reinforcement).workdir.resolve() != folder
+
+    (seed := tmp_path / "runs/rl-maml-00000000-seeds/seed-1").mkdir(parents=True)
+    records.write_settings(seed, "rl", old | {"method": "maml", "inner_rate": 0.1, "seed": 1})
+    assert launch(Reinforcement, "--method=maml", "--seeds=1,2").workdir.resolve() == seed
+    again = launch(Reinforcement, "--eval_only", f"--workdir={seed}").settings
+    plans.plan(Reinforcement, **again).refuse_idle(records.read_settings(seed)["settings"])

@@ -130,3 +130,28 @@ def test_meta_curvature_is_a_kronecker_product(float64):
     a, b, c = (np.eye(len(m)) + m for m in learned["kernel"])
     expected = np.kron(a, np.kron(b, c)) @ grads["kernel"].ravel()
     np.testing.assert_allclose(apply(rule, learned, grads)["kernel"].ravel(), expected, atol=1e-10)
+
+
+def test_the_updater_matches_its_equations_written_out(float64):
+    """Two steps of equations 28 to 30 in NumPy, with every learned weight far from its start."""
+    rule, rng = meta.curvature_updater(0.1), np.random.default_rng(0)
+    k, grads = rng.normal(size=3), rng.normal(size=(2, 3))
+    learned = jax.tree.map(lambda x: rng.normal(size=x.shape), rule.init(jax.random.key(0), k))
+
+    def affine(layer, x):
+        return x @ layer["weights"] + layer["bias"]
+
+    state, cells, outputs = rule.start(learned, k), np.zeros((2, 3, 4)), np.zeros((2, 3, 4))
+    for step, g in enumerate(grads):
+        x = np.stack([k, g / np.sqrt(1 + g**2)], -1)
+        first, second, last = learned["rates"]
+        logs = affine(last, np.maximum(affine(second, np.maximum(affine(first, x.ravel()), 0)), 0))
+        for i, layer in enumerate(learned["lstm"]):
+            *gates, candidate = np.hsplit(affine(layer, np.hstack([x, outputs[i]])), 4)
+            write, forget, read = 1 / (1 + np.exp(-np.array(gates)))
+            cells[i] = forget * cells[i] + write * np.tanh(candidate / 2)
+            x = outputs[i] = read * np.tanh(cells[i])
+        direction = g + affine(learned["readout"][0], x)[:, 0]
+        update, state = rule.update(learned, g, state, k, step)
+        np.testing.assert_allclose(update, -0.1 * np.exp(5 * np.tanh(logs / 5)) * direction)
+        k = k + update

@@ -164,3 +164,24 @@ def test_loading_a_robot_leaves_no_log(tmp_path, monkeypatch, capfd):
     monkeypatch.chdir(tmp_path)
     rl.family("cheetah_direction", "spring")
     assert not [*tmp_path.iterdir()] and "WARNING" not in "".join(capfd.readouterr())
+
+
+def test_promps_objective_by_hand():
+    """A policy N(μ, 1) with no inner step, on actions that N(0, 1) took."""
+
+    class Constant:
+        def apply(self, mean, observations):
+            return rl.Gaussian(mean + 0 * observations, 0 * observations), observations
+
+    actions, advantages = jnp.array([2, 0.4, -1, -2]), jnp.array([1.0, 1, 1, -1])
+    zeros, shaped = jnp.zeros((1, 4, 1, 1)), actions.reshape(1, 4, 1, 1)
+    credit = advantages.reshape(1, 4, 1)
+    recorded = rl.Rollouts(zeros, shaped, rl.Gaussian(zeros, zeros), credit, credit**2, credit, {})
+    objective = rl.policy_objective(Constant(), rl.ESTIMATORS["lvc"])
+    learner = rl.PolicyLearner(
+        objective, meta.sgd(0.1), policy=Constant(), family=None, inner_steps=0
+    )
+    # The ratios are exp(aμ - μ²/2). The first is clipped from above, and the last from below.
+    gain = (1.3 + np.exp(0.075) + np.exp(-0.625) - 0.7) / 4
+    loss = learner._clipped_loss(meta.MetaParams(jnp.float32(0.5), [], ()), recorded)
+    assert loss == pytest.approx(5e-4 * 0.5**2 / 2 - gain, rel=1e-5)
