@@ -18,6 +18,7 @@ _STEP_PAIRS = 2**22  # at most
 _STEP_SOURCES = 32  # at most
 _TRIAL_NODES = 1024
 _TRIAL_STEPS = 1000
+_TRIAL_RATE = 3  # a trial has far to go in few steps
 _TEST_SOURCES = 32
 _WIDEST_RANGE = 1e12  # of lengths; their squares' ratios must fit in float32
 _RATES = polar.Rates(radius=0.015, turn=0.025, bend=0.05, b2=0.99)
@@ -116,7 +117,8 @@ class Distortion:
     ) -> Iterator[search.Trial]:
         kept = np.asarray(self.data.sources)[:_TRIAL_NODES]
         square, nodes = np.asarray(self.data.distances)[: len(kept), kept], np.arange(len(kept))
-        table = self.data._replace(sources=jnp.asarray(nodes), distances=jnp.asarray(square))
+        rate = _TRIAL_RATE * self.data.rate
+        table = Table(jnp.asarray(nodes), jnp.asarray(square), self.data.key, rate)
         flat, rng = _scaling(square, sum(given)), np.random.default_rng(self._seed)
         for dims in search.splits(sum(given), most=8) if signs is None else [tuple(given)]:
             # The flat solution suits maps and meshes. Trees do better growing out of a point.
