@@ -165,8 +165,10 @@ CASES = {
     },
     "resnet12, caml": partial(meta_step, "classify", SMALL, 1, True, backbone="resnet12"),
     "completion, caml": partial(meta_step, "complete", (2, 3), 4, True, meta_batch=4),
-    **_both("graph of Cora's size", "graph", (1433,), 32, items=5278),
-    "graph of a million edges, caml": partial(meta_step, "graph", (1433,), 32, items=10**6),
+    **_both("graph of Cora's size", "graph", (1433,), 32, items=5278, backbone="gcn"),
+    "graph of a million edges, caml": partial(
+        meta_step, "graph", (1433,), 32, items=10**6, backbone="gcn"
+    ),
     **_both("navigation", "rl", (), 4, True),
     "cheetah rollouts": partial(rollouts, "cheetah_direction", 100, 50),
     "growth: base": partial(_TEN, 8),

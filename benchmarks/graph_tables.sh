@@ -3,8 +3,8 @@
 set -euo pipefail
 data=$1 ways=$2 out=$3 jobs=$4
 shift 4
-for shots in 1 5; do
-  for method in caml control maml prototypes; do
+for method in caml conditioned; do
+  for shots in 1 5; do
     for split in 0 1 2; do
       echo "--method=$method --shots=$shots --split_seed=$split --workdir=$out/${shots}shot-split$split-$method"
     done

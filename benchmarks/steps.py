@@ -49,7 +49,9 @@ def episodes(plan, shape, items=1600):
         return problem.read().episodes["train"]
     if isinstance(problem, Graph):
         graph = random_graph(items // 2, items, *shape)
-        return problem.data_of(graph, problem.ways).episodes["train"]
+        sizes = {"ways": problem.ways, "shots": problem.shots, "queries": problem.queries}
+        sampler = ClassSampler.create(graph.labels, graph.names, "train", **sizes)
+        return problem.neighbourhoods(graph)(sampler)
     side = problem.image_size if isinstance(problem, Complete) else shape[0]
     images = np.random.default_rng(0).integers(256, size=(items, side, side, 3), dtype=np.uint8)
     if isinstance(problem, Complete):

@@ -21,7 +21,14 @@ with epy.lazy_imports():  # so that `--help` and bad flags are answered at once
 
     from camml_jax import meta, nn, tasks
     from camml_jax.data import arrays, benchmarks, cache, images, npz
-    from camml_jax.problems import classifier, frozen, labelling, pretraining
+    from camml_jax.problems import (
+        baselines,
+        classifier,
+        frozen,
+        labelling,
+        metric_learning,
+        pretraining,
+    )
     from camml_jax.runs import recipes
 
 if TYPE_CHECKING:
@@ -193,11 +200,12 @@ class Classify(WithBackbone):
         notes = {"normalisation": "transductive" if self.transductive else "inductive"}
         if not self.has_own_backbone:
             notes["backbone"] = f"{self.backbone} x {self.width}"
-        return Data(episodes, shape, classes, self.data, notes)
+        untrained = {"nearest mean of pixels": baselines.nearest_mean_of_pixels}
+        return Data(episodes, shape, classes, self.data, notes, untrained)
 
     def recipe(self, plan: Plan, shape: Any) -> recipes.Recipe:
         if self.is_frozen:
-            return frozen.recipe(self, plan, shape)
+            return metric_learning.recipe(plan, shape["centre"], self.width, self.attention)
         method, manifold = plan.method, classifier.backbone_manifold(plan.method)
         head = classifier.head(
             method, start_from=self.head, ways=self.ways, attention=self.attention

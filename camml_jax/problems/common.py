@@ -25,9 +25,9 @@ with epy.lazy_imports():  # so that `--help` and bad flags are answered at once
 BUILT_IN = Needs("a built-in backbone", lambda plan: not plan.problem.has_own_backbone)
 
 
-def backbone_option(*built_in: str) -> Any:
+def backbone_option(*built_in: str, tuned: bool = False) -> Any:
     help = "The feature extractor. FUNCTION returns a Flax module of your own."
-    return option(built_in[0], help, of=built_in, is_code=True)
+    return option(built_in[0], help, of=built_in, is_code=True, tuned=tuned)
 
 
 def data_option(help: str) -> Any:

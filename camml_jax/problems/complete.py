@@ -17,6 +17,7 @@ from camml_jax.runs.supervised import Supervised, example_shape
 with epy.lazy_imports():  # so that `--help` and bad flags are answered at once
     from camml_jax import nn, tasks
     from camml_jax.data import cache, images
+    from camml_jax.problems import baselines
     from camml_jax.runs import recipes
 
 
@@ -71,7 +72,9 @@ class Complete(WithBackbone, Supervised):
                 found, len(found), side, self.shots, queries, self.ordered
             )
             digests[split] = {"": cache.digests(found)}
-        return Data(episodes, example_shape(next(iter(episodes.values()))), digests, self.data)
+        shape = example_shape(next(iter(episodes.values())))
+        untrained = {"Gaussian process": baselines.smooth_picture}
+        return Data(episodes, shape, digests, self.data, baselines=untrained)
 
     def model(self, method: Method, shape: Any) -> nn.Regressor:
         return nn.Regressor(self.mlp(method, self.width, self.depth), *shape.targets.shape)

@@ -1,76 +1,23 @@
-"""Few-shot classification on frozen features: a pretrained model's, or a user's own embeddings.
-
-The learner starts as the nearest mean of centred features, and learns a metric on top of it.
-"""
+"""Tasks of frozen features: a pretrained model's, or a user's own embeddings."""
 
 import functools
-import math
 from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-import flax.linen
 import jax.numpy as jnp
 import numpy as np
-from jax import Array
 
-from camml_jax import meta, nn, pretrained, tasks
+from camml_jax import pretrained
 from camml_jax.pretrained.nearest_mean import directions
-from camml_jax.problems import classifier, labelling
+from camml_jax.problems import baselines, labelling
 from camml_jax.problems.common import by_class
-from camml_jax.runs import recipes
-from camml_jax.runs.plan import Plan
+from camml_jax.problems.metric_learning import FeatureEpisodes
 from camml_jax.runs.problem import Data
 from camml_jax.runs.trained import Trained
 
 if TYPE_CHECKING:
     from camml_jax.problems.classify import Classify
-
-
-class FeatureEpisodes(tasks.Episodes):
-    """Few-shot classification of the rows of `features[items, width]`."""
-
-    features: Array
-    sampler: tasks.ClassSampler
-
-    def plan(self, key: Array) -> Array:
-        return self.sampler.choose(key)[0]
-
-    def draw(self, staged: Array) -> meta.Task:
-        return self.sampler.task(self.features[staged])
-
-
-class Metric(flax.linen.Module):
-    """Centres features `[examples, width]`, and maps them by `x ⊙ exp(a) + xUV`, at first `x`."""
-
-    centre: tuple[float, ...]
-    rank: int
-    manifold: nn.Manifold | None
-
-    @flax.linen.compact
-    def __call__(self, features: Array, weights: None = None) -> nn.Features:
-        width = len(self.centre)
-        x = _unit(_unit(features) - np.array(self.centre, np.float32)) * math.sqrt(width)
-        narrow = flax.linen.Dense(self.rank, use_bias=False, name="down")(x)
-        zeros = flax.linen.initializers.zeros
-        x *= jnp.exp(self.param("log_scale", zeros, (width,)))
-        x += flax.linen.Dense(width, kernel_init=zeros, name="up")(narrow)
-        if self.manifold is None:
-            return nn.Features(x, None)
-        x = jnp.pad(x, [(0, 0), (0, -width % self.manifold.factors)])
-        curvature = nn.Curvature(self.manifold, name="manifold")
-        return nn.Features(*nn.Rebase(curvature, name="rebase")(x))
-
-
-def _unit(x: Any) -> Any:
-    return x / ((x * x).sum(-1, keepdims=True) + 1e-24) ** 0.5
-
-
-def nearest_mean(centre: np.ndarray | float, task: meta.Task) -> Array:
-    """Returns the accuracy of the nearest class mean by cosine, after taking `centre` away."""
-    support, query = (_unit(_unit(part.inputs) - centre) for part in task)
-    cosines = query @ _unit(task.support.targets.T @ support).T
-    return classifier.balanced_scores(cosines, task.query.targets)[1]["accuracy"]
 
 
 def _model(problem: "Classify", revision: str | None) -> str | None:
@@ -101,7 +48,9 @@ def read(problem: "Classify", least: int, shape: Any = None) -> Data:
         for split in used
     }
     if shape is None:  # without a train split, the driver will refuse the data
-        centre = _unit(vectors.get("train", vectors[used[0]])).mean(0, dtype=float)
+        centre = np.mean(
+            np.asarray(baselines.unit(vectors.get("train", vectors[used[0]]))), 0, float
+        )
         shape = {"centre": centre.round(6).tolist(), "revision": revision}
     _same_revision(problem, shape, revision)
     episodes = {}
@@ -121,21 +70,13 @@ def read(problem: "Classify", least: int, shape: Any = None) -> Data:
         problem.data,
         notes={"backbone": problem.backbone} | pinned,
         baselines={
-            "nearest mean": functools.partial(nearest_mean, 0.0),
+            "nearest mean": baselines.nearest_mean,
             "centred nearest mean": functools.partial(
-                nearest_mean, np.array(shape["centre"], np.float32)
+                baselines.nearest_mean, centre=np.array(shape["centre"], np.float32)
             ),
         },
         pinned=pinned,
     )
-
-
-def recipe(problem: "Classify", plan: Plan, shape: Any) -> recipes.Recipe:
-    centre = tuple(shape["centre"])
-    backbone = Metric(centre, problem.width, classifier.backbone_manifold(plan.method))
-    model = nn.Classifier(backbone, classifier.head(plan.method, attention=problem.attention))
-    example = tasks.Examples(jnp.ones((2, len(centre))), jnp.eye(2))
-    return classifier.recipe(plan, model, example, chunk=None)
 
 
 def labeller(run: Trained) -> Callable:

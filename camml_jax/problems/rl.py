@@ -16,6 +16,8 @@ from camml_jax.runs.plan import Plan
 from camml_jax.runs.problem import Data, Metric
 
 with epy.lazy_imports():  # so that `--help` and bad flags are answered at once
+    import jax.numpy as jnp
+
     from camml_jax import rl
     from camml_jax.runs import recipes
 
@@ -118,10 +120,20 @@ class Reinforcement(WithBackbone):
     def read(self) -> Data:
         family = self._family()
         env = references.name(self.env) if callable(self.env) else self.env
+
+        def keeping_still(task: rl.PolicyTask) -> Any:
+            actions = jnp.zeros((self.rollouts, family.env.action_size))
+            policy = rl.Gaussian(actions, actions - 30)
+            rollouts, _ = rl.simulate(
+                family, lambda _: policy, task.task, task.key, self.rollouts, self.horizon
+            )
+            return rollouts.summary()["return"]
+
         return Data(
             dict.fromkeys(("train", "val", "test"), rl.PolicyTasks(family.sample)),
             source=f"{env} on {family.env.backend}, {self.rollouts} episodes of {self.horizon}",
             notes={"env": env, "backend": family.env.backend},
+            baselines={"no action": keeping_still},
         )
 
     def recipe(self, plan: Plan, shape: Any) -> recipes.Recipe:

@@ -10,10 +10,12 @@ from etils import epy
 from camml_jax.problems.common import BUILT_IN, WithBackbone
 from camml_jax.runs.method import Base, Method
 from camml_jax.runs.options import option
+from camml_jax.runs.problem import Data
 from camml_jax.runs.supervised import Supervised
 
 with epy.lazy_imports():  # so that `--help` and bad flags are answered at once
     from camml_jax import nn, tasks
+    from camml_jax.problems import baselines
 
 _TEST_POINTS = 100
 
@@ -58,6 +60,11 @@ class Sinusoid(WithBackbone, Supervised):
         if method.base is Base.MAML and not method.rules:
             chosen |= {"outer_rate": 5e-3}
         return chosen
+
+    def read(self) -> Data:
+        return dataclasses.replace(
+            super().read(), baselines={"Gaussian process": baselines.smooth_curve}
+        )
 
     def episodes(self, split: str) -> tasks.Episodes:
         if split == "train":

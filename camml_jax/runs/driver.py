@@ -13,6 +13,7 @@ from camml_jax.runs import (
     checkpoints,
     continuing,
     migrations,
+    options,
     records,
     results,
     runtime,
@@ -68,8 +69,11 @@ def fit(
         FloatingPointError: Training, or adaptation to a test task, diverged.
     """
     method = Method(method) if isinstance(method, str) else method
-    plan, path = Plan.of(problem, method, schedule or Schedule()), Path(workdir).expanduser()
+    path = Path(workdir).expanduser()
     stored = records.read_settings(path)
+    if stored and stored["kind"] == problem.kind:
+        problem = options.as_before(problem, stored["settings"])
+    plan = Plan.of(problem, method, schedule or Schedule())
     plan.refuse_idle(stored["settings"] if stored else {})
     if eval_only and not stored:
         raise FileNotFoundError(f"{path} holds no run to test")

@@ -4,7 +4,7 @@ import dataclasses
 import enum
 import math
 import numbers
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any, Literal, NamedTuple
 
 
@@ -106,3 +106,13 @@ def check(owner: Any) -> None:
             raise ValueError(f"{name} must be from {spec.low:g} to {spec.high:,}, not {value}")
         if type(spec.default) is int and not isinstance(value, numbers.Integral):
             raise ValueError(f"{name} must be a whole number, not {value}")
+
+
+def as_before(owner: Any, stored: Mapping[str, Any]) -> Any:
+    """Keeps a problem's newer default from reaching a run that was stored before its setting."""
+    later = {
+        name: spec.default
+        for name, spec in declared(owner).items()
+        if name not in stored and getattr(owner, name) is DEFAULT
+    }
+    return dataclasses.replace(owner, **later) if later else owner

@@ -57,6 +57,7 @@ class Data:
         source: Where the tasks come from, such as a path.
         notes: Facts to print and to add to the results.
         baselines: Untrained learners by name, each a function from one task to its score.
+        baseline_episodes: The same test tasks in the form that the baselines read, if it differs.
         pinned: Facts that must not change while a run resumes, such as a model's revision.
         idle: The settings that cannot act on this data, each with what it needs.
     """
@@ -67,6 +68,7 @@ class Data:
     source: str = ""
     notes: Mapping[str, Any] = dataclasses.field(default_factory=dict)
     baselines: Mapping[str, Callable[[Any], Array]] = dataclasses.field(default_factory=dict)
+    baseline_episodes: tasks.Episodes | None = dataclasses.field(default=None, kw_only=True)
     pinned: Mapping[str, str] = dataclasses.field(default_factory=dict)
     idle: Mapping[str, str] = dataclasses.field(default_factory=dict)
 

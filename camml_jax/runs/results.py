@@ -49,7 +49,7 @@ def test(
         "p99": float(np.percentile(final, 99)),
         "by_step": scores.mean(0).tolist(),
         "ci95_by_step": [interval(column)[1] for column in scores.T],
-        **_baselines(plan, data, held_out),
+        **_baselines(plan, data),
         **data.notes,
         **{key: notes.get(key) for key in _TRAINING_NOTES},
         "steps_taken": int(progress.state.step),
@@ -63,12 +63,17 @@ def test(
     }
 
 
-def _baselines(plan: Plan, data: Data, held_out: evaluation.HeldOut) -> dict[str, Any]:
+def _baselines(plan: Plan, data: Data) -> dict[str, Any]:
     """Scores each untrained baseline, and names the one that is hardest to beat."""
+    episodes = data.baseline_episodes or data.episodes["test"]
+    held_out = evaluation.HeldOut(episodes, "test", plan.schedule.eval_tasks)
     rows: list[dict[str, Any]] = []
     for name, baseline in data.baselines.items():
         mean, ci95 = interval(held_out.scores(baseline))
-        rows.append({"name": name, "mean": mean, "ci95": ci95})
+        if np.isfinite(mean):
+            rows.append({"name": name, "mean": mean, "ci95": ci95})
+        else:
+            _log.warning("The baseline %s has no finite score, and is left out.", name)
     rows.sort(key=lambda row: row["mean"], reverse=plan.problem.metric.higher_is_better)
     return {"baseline": rows[0], "baselines": rows} if rows else {}
 

@@ -12,6 +12,7 @@ import camml_jax
 from camml_jax import Method, Schedule
 from camml_jax.problems import Classify, Complete, Graph
 from camml_jax.runs import driver, splits
+from tests import plans
 from tests.samples import graph_tables, save
 
 
@@ -169,7 +170,7 @@ def test_a_few_duplicates_and_repeated_numbers_are_no_overlap():
 
 
 def test_graphs_and_pictures_are_guarded_too(tmp_path):
-    graph = Graph(data=graph_tables(tmp_path / "graph"))
+    graph = plans.plan(Graph, data=graph_tables(tmp_path / "graph"), backbone="gcn").problem
     reseeded = dataclasses.replace(graph, split_seed=1).read()
     assert "the test class" in splits.overlap(splits.record(graph.read()), reseeded)
 
