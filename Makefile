@@ -5,7 +5,7 @@ BIN := .venv/bin
 INSTALL := -m pip install --quiet --disable-pip-version-check
 export PATH := $(CURDIR)/$(BIN):$(PATH)
 
-.PHONY: run test format notebooks test-jax test-tfds test-pretrained presets bench ptx gpu-check \
+.PHONY: run test format reference notebooks test-jax test-tfds test-pretrained presets bench ptx gpu-check \
 	sinusoid-tables
 
 run: .venv/core
@@ -20,6 +20,9 @@ test: .venv/dev
 format: .venv/dev
 	$(BIN)/ruff format .
 	$(BIN)/ruff check --fix .
+
+reference: .venv/dev
+	$(BIN)/python docs/reference.py build/reference
 
 # Colab's Python where there is one, on the PATH or under pyenv. Its pins also install on 3.11.
 COLAB_PYTHON ?= $(shell PYENV_VERSION=3.13 python3.13 -c 'import sys; print(sys.executable)' \
