@@ -75,12 +75,14 @@ def read(
             _log.warning("%s: skipping the lines above line %d", path, table.lines[start])
         table = dataclasses.replace(table, codes=table.codes[start:], lines=table.lines[start:])
         table = table.headed()
-        columns = _named_ends(table.names) or [0, 1]
+        columns = _named_ends(table.names) or _unnamed_ends(table)
     if len(table.names) < 2 or not len(table):
         raise ValueError(f"{path} has no edges: give each a line with the names of its two ends")
     ends, names = table.distinct(columns)
     if (lacking := (ends < 0).any(1)).any():
-        raise ValueError(f"{table.place(int(lacking.argmax()))}: an edge needs both of its ends")
+        raise ValueError(
+            f"{table.place(int(lacking.argmax()))}: an edge needs both of its ends; fill the row in, or remove it"
+        )
     values = _lengths(table, columns, lengths, start is not None) if lengths else None
     return _graph(names, ends, values, table.place)
 
@@ -111,8 +113,30 @@ def _matching(pattern: re.Pattern, cells: Sequence[str]) -> list[int]:
 
 
 def _named_ends(cells: Sequence[str]) -> list[int] | None:
+    """One named end will do if only one column can be the other, as in `parent,name`."""
     first, second = _matching(_FIRST, cells), _matching(_SECOND, cells)
+    rest = {i for i, cell in enumerate(cells) if cell} - {
+        *first,
+        *second,
+        *_matching(_LENGTH, cells),
+    }
+    if len(rest) == 1 and bool(first) != bool(second):
+        first, second = first or [*rest], second or [*rest]
     return [first[0], second[0]] if first and second else None
+
+
+def _unnamed_ends(table: Table) -> list[int]:
+    names = table.names
+    if (
+        {*_matching(_FIRST, names)} - {0}
+        or {*_matching(_SECOND, names)} - {1}
+        or _matching(_LENGTH, names[:2])
+    ):
+        raise ValueError(
+            f"{table.path} has the columns {', '.join(names)[:200]}, and which are an edge's ends "
+            "is unclear: call them source and target, or child and parent"
+        )
+    return [0, 1]
 
 
 def _header_row(table: Table, header: bool | None) -> int | None:

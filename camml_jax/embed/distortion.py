@@ -1,5 +1,6 @@
 """Fits the distances of a graph: the loss is the mean of `|embedded / true - 1|`."""
 
+import logging
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
@@ -22,6 +23,7 @@ _TRIAL_RATE = 3  # a trial has far to go in few steps
 _TEST_SOURCES = 32
 _WIDEST_RANGE = 1e12  # of lengths; their squares' ratios must fit in float32
 _RATES = polar.Rates(radius=0.015, turn=0.025, bend=0.05, b2=0.99)
+_log = logging.getLogger(__name__)
 
 
 class Table(NamedTuple):
@@ -78,6 +80,7 @@ class Distortion:
         self._order = np.random.default_rng(settings.seed).permutation(nodes)
         self._lengths, self._seed = lengths / longest, settings.seed
         sources = self._order[: max(_TABLE // nodes, 16)]
+        _log.info("Finding the shortest paths from %d nodes.", len(sources))
         distances = graphs.distances(self._lengths, sources)
         self._mean = float(distances.mean(dtype=float))
         distances /= self._mean

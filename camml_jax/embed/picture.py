@@ -70,7 +70,7 @@ def _panel(
                 name[:24],
                 fontsize=7,
                 color="firebrick",
-                ha="center",
+                ha="left" if spot[0] < 0 else "right",
                 clip_on=True,
             )
             written.append(spot)

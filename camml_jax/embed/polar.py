@@ -84,7 +84,7 @@ def from_tangent(vectors: np.ndarray, dims: Sequence[int], k: ArrayLike) -> Pola
 
 
 def curvatures(params: Polar) -> np.ndarray:
-    return np.sinh(np.asarray(params.bend, np.float64))
+    return np.sinh(np.asarray(params.bend, np.float64)) + 0.0  # never -0.0
 
 
 def coordinates(params: Polar, dims: Sequence[int]) -> tuple[np.ndarray, np.ndarray]:
