@@ -80,9 +80,8 @@ def read(
         raise ValueError(f"{path} has no edges: give each a line with the names of its two ends")
     ends, names = table.distinct(columns)
     if (lacking := (ends < 0).any(1)).any():
-        raise ValueError(
-            f"{table.place(int(lacking.argmax()))}: an edge needs both of its ends; fill the row in, or remove it"
-        )
+        place = table.place(int(lacking.argmax()))
+        raise ValueError(f"{place}: an edge needs both of its ends; fill the row in, or remove it")
     values = _lengths(table, columns, lengths, start is not None) if lengths else None
     return _graph(names, ends, values, table.place)
 
