@@ -50,7 +50,7 @@ def geoopt(name):
         "retr": lambda x, v, k: m.project(x + v, k=k[:, 0]),
         "egrad2rgrad": lambda x, v, k: m.egrad2rgrad(x, v.clone(), k=k),  # it works in place
         "from_ball": m.poincare_to_lorentz,
-        "to_ball": m.lorentz_to_poincare,
+        "to_ball": lambda x, k: m.lorentz_to_poincare(x.flatten(0, 1), k.repeat(len(x), 1)),
     }
     function = special.get(name) or getattr(m, name, None)
     return function and (lambda *args: function(*args[:-1], k=-1 / args[-1][:, None]))

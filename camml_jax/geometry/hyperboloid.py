@@ -19,10 +19,10 @@ from jax.typing import ArrayLike
 from camml_jax.geometry import lorentz, trig
 from camml_jax.geometry.chart import returns_points
 from camml_jax.geometry.lorentz import Ambient, on_space_coordinates
-from camml_jax.geometry.means import weighted_set
-from camml_jax.geometry.metric import pairwise
-from camml_jax.geometry.operation import Scalar, Vector, prepare, widen
-from camml_jax.geometry.scalars import arc_ratio, arsin_ratio, dot, eps, gap, keep_inside, root
+from camml_jax.geometry.means import weighted_set, weighted_sum
+from camml_jax.geometry.metric import lambda_x, pairwise
+from camml_jax.geometry.operation import Scalar, Vector, prepare, rowwise, widen
+from camml_jax.geometry.scalars import arc_ratio, arsin_ratio, dot, eps, keep_inside, root
 
 __all__ = [
     "change_curvature",
@@ -91,11 +91,8 @@ def lift(space: ArrayLike, k: ArrayLike) -> Array:
     Returns:
         The points `(√(|space|² - 1 / k), space)`, as `[..., 1 + dim]`.
     """
-    return project(_with_time(prepare({"space": space}, {"k": k})[0]["space"]), k)
-
-
-def _with_time(space: Array) -> Array:
-    return jnp.concatenate([jnp.zeros_like(space[..., :1]), space], axis=-1)
+    space = prepare({"space": space}, {"k": k})[0]["space"]
+    return project(jnp.concatenate([jnp.zeros_like(space[..., :1]), space], axis=-1), k)
 
 
 def is_on_manifold(x: ArrayLike, k: ArrayLike) -> Scalar:
@@ -113,11 +110,13 @@ def is_on_manifold(x: ArrayLike, k: ArrayLike) -> Scalar:
     return jnp.isfinite(time) & (jnp.abs(x[..., 0] - time) <= eps(x) ** 0.5 * time)
 
 
-@on_space_coordinates
-def _from_ball(x: Vector, k: Scalar) -> Ambient:
-    xx = dot(x, x)
-    factor = 2 / gap(xx, k)
-    return Ambient(jnp.sqrt(factor * factor * xx - 1 / k), factor * x)
+@jax.jit
+def _from_ball(x: ArrayLike, k: ArrayLike) -> Array:
+    args, dtype = prepare({"x": x}, {"k": k})
+    x, k = widen(args["x"]), lorentz.negative(args["k"])
+    factor = lambda_x(x, k)[..., None]
+    time = (factor - 1) * lax.rsqrt(-k)[..., None]
+    return jnp.concatenate([time, factor * x], axis=-1).astype(dtype)
 
 
 def from_ball(x: ArrayLike, k: ArrayLike) -> Array:
@@ -130,13 +129,19 @@ def from_ball(x: ArrayLike, k: ArrayLike) -> Array:
     Returns:
         The points `((λ - 1) / √-k, λx)` with `λ = 2 / (1 + k|x|²)`, as `[..., 1 + dim]`.
     """
-    return _from_ball(_with_time(prepare({"x": x}, {"k": k})[0]["x"]), k)
+    lorentz.check_curvature(k)
+    return _from_ball(x, k)
 
 
-@on_space_coordinates
-def _to_ball(x: Vector, k: Scalar) -> Vector:
-    scale = 1 / (1 + lorentz.height(x, k))
-    return x * (scale * keep_inside(2 * scale))
+@rowwise
+def _space_to_ball(space: Vector, k: Scalar) -> Vector:
+    scale = 1 / (1 + lorentz.height(space, lorentz.negative(k)))
+    return space * (scale * keep_inside(2 * scale))
+
+
+@jax.jit
+def _to_ball(x: ArrayLike, k: ArrayLike) -> Array:
+    return _space_to_ball(prepare({"x": x}, {"k": k})[0]["x"][..., 1:], k)
 
 
 @returns_points
@@ -150,7 +155,8 @@ def to_ball(x: ArrayLike, k: ArrayLike) -> Array:
     Returns:
         The points `xₛ / (1 + √-k x₀)`, as `[..., dim]`.
     """
-    return _to_ball(x, k)[..., 1:]
+    lorentz.check_curvature(k)
+    return _to_ball(x, k)
 
 
 @on_space_coordinates
@@ -451,9 +457,10 @@ def _normalise(mean: Vector, rise: Scalar, k: Scalar) -> Ambient:
 
 @jax.jit
 def _weighted_midpoint(xs: ArrayLike, weights: ArrayLike | None, k: ArrayLike) -> Array:
-    xs, shares, k, dtype = weighted_set(xs, weights, k)
-    mean = (shares[..., None] * xs).sum(0)
-    return _normalise(mean, (shares * _rise(mean, xs, k)).sum(0), k).astype(dtype)
+    points, shares, k, dtype = weighted_set(xs, weights, k)
+    mean = weighted_sum(shares, points)
+    rise = weighted_sum(shares, _rise(mean, points, k)[..., None])[..., 0]
+    return _normalise(mean, rise, k).astype(dtype)
 
 
 def weighted_midpoint(xs: ArrayLike, weights: ArrayLike | None, k: ArrayLike) -> Array:

@@ -38,6 +38,11 @@ def check_curvature(k: ArrayLike) -> None:
         )
 
 
+def negative(k: Scalar) -> Scalar:
+    """Turns a curvature that escaped `check_curvature` into NaN."""
+    return jnp.where(k < 0, k, jnp.nan)
+
+
 def on_space_coordinates(formula: Callable[..., Array | Ambient]) -> Operation:
     """Like `rowwise`, for a formula that sees vectors with zero for their time coordinate."""
     signature = inspect.signature(formula)
@@ -49,7 +54,7 @@ def on_space_coordinates(formula: Callable[..., Array | Ambient]) -> Operation:
     def masked(*args: Array) -> Array:
         is_time, named = args[-1] > 0, dict(zip(signature.parameters, args[:-1], strict=True))
         named |= {name: jnp.where(is_time, 0, named[name]) for name in vectors}
-        named |= {name: jnp.where(named[name] < 0, named[name], jnp.nan) for name in curvatures}
+        named |= {name: negative(named[name]) for name in curvatures}
         result = formula(**named)
         return jnp.where(is_time, *result) if isinstance(result, Ambient) else result
 

@@ -49,6 +49,14 @@ def _mean_length(space: Vector, total: Scalar, spread: Scalar, k: Scalar) -> Sca
     return jnp.sqrt(positive(jnp.where(square < 0.5, plain, square)))
 
 
+def weighted_sum(weights: Array, xs: Array) -> Array:
+    """Sums `weights[n, ...] · xs[n, ..., dim]` over the first axis."""
+    if weights.shape == xs.shape[:-1]:
+        return (weights[..., None] * xs).sum(0)
+    # Where points share weights, or weights share points, a matrix product is far faster.
+    return jnp.einsum("n...,n...d->...d", weights, xs, precision=lax.Precision.HIGHEST)
+
+
 def _sum(terms: Array) -> Array:
     return terms.sum(0)
 
@@ -64,11 +72,7 @@ def _midpoint(
     conformal = lambda_x(xs, k)
     pull = weights * conformal
     total = jnp.where(add_up(pull) == 0, 2, add_up(pull))
-    # A matrix product is faster where many sets of weights share the points, as in attention.
-    if add_up is _sum and pull.size > conformal.size:
-        space = jnp.einsum("n...,n...d->...d", pull, xs, precision=lax.Precision.HIGHEST)
-    else:
-        space = add_up(pull[..., None] * xs)
+    space = weighted_sum(pull, xs) if add_up is _sum else add_up(pull[..., None] * xs)
     spread = add_up(pull * _squared_offset(xs, hand_out(space / total[..., None])))
     length = _mean_length(space, total, spread, k)
     tie = length < 16 * eps(length)

@@ -10,9 +10,7 @@ from scipy.special import softmax
 
 from camml_jax import geometry as g
 from camml_jax.geometry import hyperboloid
-from camml_jax.nn.attention import ManifoldAttention
-from camml_jax.nn.hyperboloid import HyperboloidDense
-from camml_jax.nn.normalisation import ManifoldBatchNorm, ManifoldLayerNorm
+from camml_jax.nn import HyperboloidDense, ManifoldAttention, ManifoldBatchNorm, ManifoldLayerNorm
 
 KEY, K = jax.random.key(0), np.float32([-1.5, 0, 1.5])
 POINTS = np.float32(np.random.default_rng(0).uniform(-0.1, 0.35, (2, 5, 3, 4)))
