@@ -3,13 +3,17 @@
 import math
 
 import flax.linen as nn
+import jax
 import jax.numpy as jnp
-from jax import Array
+import numpy as np
+from jax import Array, lax
 from jax.typing import ArrayLike
 
 from camml_jax import geometry
 from camml_jax.nn.curved import join
 from camml_jax.nn.layers import as_factors
+
+_BLOCK = 2**23  # elements of differences in flight
 
 
 class ManifoldAttention(nn.Module):
@@ -65,13 +69,33 @@ class ManifoldAttention(nn.Module):
             tangents = dense(join(geometry.logmap0(source, k)))
             return geometry.expmap0(tangents.reshape(*source.shape[:-2], factors, dim), k)
 
-        # A set runs along the first axis, so keys and values are [m, ..., 1, factors, dim].
-        keys, values = (
-            jnp.moveaxis(mapped(context, name), -3, 0)[..., None, :, :] for name in ("key", "value")
-        )
         sharpness = jnp.exp(self.param("log_sharpness", nn.initializers.zeros, (factors,)))
-        scores = geometry.dist2(mapped(points, "query"), keys, k) * (-math.sqrt(dim) * sharpness)
-        if mask is not None:
-            pairs = jnp.broadcast_to(mask, (*scores.shape[1:-1], len(scores))) != 0
-            mask = jnp.moveaxis(pairs, -1, 0)[..., None]
-        return geometry.weighted_midpoint(values, nn.softmax(scores, axis=0, where=mask), k)
+        queries = mapped(points, "query")
+        keys, values = mapped(context, "key"), mapped(context, "value")
+        batch = jnp.broadcast_shapes(points.shape[:-3], context.shape[:-3])
+        pairs = *batch, points.shape[-3], context.shape[-3]
+        allowed = jnp.broadcast_to(True if mask is None else mask, pairs) != 0
+        return _attend(queries, keys, values, allowed, math.sqrt(dim) * sharpness, k)
+
+
+def _attend(
+    queries: Array, keys: Array, values: Array, allowed: Array, sharpness: Array, k: ArrayLike
+) -> Array:
+    """Takes the queries in blocks, because a gradient stores a difference for each pair."""
+    # A set runs along the first axis, so keys and values become [m, 1, ..., factors, dim].
+    keys, values = (jnp.moveaxis(x, -3, 0)[:, None] for x in (keys, values))
+    queries, allowed = jnp.moveaxis(queries, -3, 0), jnp.moveaxis(allowed, -2, 0)
+
+    def attend(block: tuple[Array, Array]) -> Array:
+        scores = -sharpness * geometry.dist2(block[0], keys, k)
+        weights = nn.softmax(scores, axis=0, where=jnp.moveaxis(block[1], -1, 0)[..., None])
+        return geometry.weighted_midpoint(values, weights, k)
+
+    count = len(queries)
+    blocks = min(math.ceil(allowed.size * math.prod(keys.shape[-2:]) / _BLOCK), count)
+    if blocks <= 1:
+        return jnp.moveaxis(attend((queries, allowed)), 0, -3)
+    size = math.ceil(count / blocks)
+    rows = np.minimum(np.arange(math.ceil(count / size) * size), count - 1).reshape(-1, size)
+    results = lax.map(jax.checkpoint(attend), (queries[rows], allowed[rows]))
+    return jnp.moveaxis(lax.collapse(results, 0, 2)[:count], 0, -3)

@@ -52,11 +52,13 @@ def test_batch_norm_centres_scales_and_remembers():
     close(jax.jit(lambda v: layer.apply(v, rows[:1], K, True))(trained), y[:1])
 
 
-def test_attention_is_a_midpoint_under_softmax_weights():
+@pytest.mark.parametrize("block", [10_000, 200], ids=["whole", "in ragged blocks"])
+def test_attention_is_a_midpoint_under_softmax_weights(block, monkeypatch):
+    monkeypatch.setattr("camml_jax.nn.attention._BLOCK", block)
     layer, context = ManifoldAttention(), POINTS[::-1, :4]
     variables = jax.jit(layer.init)(KEY, POINTS, K)
     mask = np.tril(np.ones((5, 4), bool), -1)
-    y = jax.jit(layer.apply)(variables, POINTS, K, context, mask=mask)
+    y = jax.jit(lambda v: layer.apply(v, POINTS, K, context, mask=mask))(variables)
 
     def mapped(x, name):
         tangents = g.logmap0(x, K).reshape(-1, 12) @ variables["params"][name]["kernel"]
