@@ -25,7 +25,9 @@ class Initialiser(NamedTuple):
     init: Callable[[Array, PyTree, Mapping], PyTree] = lambda key, params, aux: ()
 
 
-def curvature_generator(size: int = 64, rank: int = 5, where: Where = CURVATURES) -> Initialiser:
+def curvature_generator(
+    size: int = 64, rank: int = 5, where: Where = CURVATURES, reach: float = 1.0
+) -> Initialiser:
     """CAML's curvature generator (equations 25 to 27): `k ← k + 2σ(MLP(mean(Ux ⊙ Vx))) - 1`.
 
     The `x` are the rows of the objective's `aux["features"]`, of shape `[examples, width]`. The
@@ -36,9 +38,10 @@ def curvature_generator(size: int = 64, rank: int = 5, where: Where = CURVATURES
         size: The number of second moments, and the width of the MLP.
         rank: How many products are summed into each moment.
         where: The paths of the curvatures.
+        reach: Multiplies the shift.
 
     Returns:
-        An initialiser that shifts each curvature by up to 1, and at first by almost nothing.
+        An initialiser that shifts each curvature by up to `reach`, and at first by almost nothing.
     """
 
     def init(key: Array, params: PyTree, aux: Mapping) -> PyTree:
@@ -68,6 +71,6 @@ def curvature_generator(size: int = 64, rank: int = 5, where: Where = CURVATURES
         moments *= jax.lax.rsqrt(1 + jnp.square(moments).mean())
         curvatures, unravel = ravel_pytree(trees.pick(params, where))
         shift = 2 * jax.nn.sigmoid(networks.mlp(learned["mlp"], moments)) - 1
-        return trees.put(params, unravel(curvatures + shift))
+        return trees.put(params, unravel(curvatures + reach * shift))
 
     return Initialiser(apply, init)

@@ -58,6 +58,9 @@ CURVED_LAYERS = Needs(
 _CAML = Needs("the method caml", lambda plan: plan.method.base is Base.CAML)
 _LEARNS = Needs("curvatures that are learned", lambda plan: plan.method.learns_curvature)
 _UPDATES = Needs("curvatures that adapt to a task", lambda plan: plan.method.adapts_curvature)
+_GENERATES = Needs(  # a problem's generator may set more than curvatures, for every method
+    _UPDATES.what, lambda plan: _UPDATES.holds(plan) or hasattr(plan.problem, "generates_start")
+)
 _GAP = Needs("the rule gap", lambda plan: "gap" in plan.method.rules)
 _ANY_GAP = Needs("gap or approx_gap", lambda plan: {"gap", "approx_gap"} & {*plan.method.rules})
 
@@ -130,7 +133,7 @@ class Method:
     curvature_rate: float = _curved(
         0.01, "Inner learning rate of the curvatures, before learning.", needs=_UPDATES
     )
-    generator: bool = _curved(True, "Generate each task's starting curvature.", needs=_UPDATES)
+    generator: bool = _curved(True, "Generate each task's starting curvature.", needs=_GENERATES)
     updater: str = _curved(
         "both",
         "What the curvature updater learns.",

@@ -3,7 +3,7 @@
 import dataclasses
 import functools
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import jax
 import jax.numpy as jnp
@@ -16,6 +16,9 @@ from camml_jax.runs.plan import Plan
 from camml_jax.runs.problem import Data
 from camml_jax.runs.recipes import Recipe
 from camml_jax.tasks import Examples
+
+if TYPE_CHECKING:
+    from camml_jax.distances.completion import Completion
 
 
 @dataclasses.dataclass(frozen=True)
@@ -95,3 +98,27 @@ class Trained:
         if not hasattr(problem, "labeller"):
             raise ValueError(f"only camml-classify runs label images, not a {problem.kind} run")
         return problem.labeller(self)
+
+    def complete_distances(self, matrix: ArrayLike, steps: int | None = None) -> "Completion":
+        """Predicts the unknown distances among some objects, with a run of `camml-distances`.
+
+        Args:
+            matrix: `[n, n]` distances in any unit, for up to 10,000 objects, with NaN for each
+                unknown one. A pair may be given on either side of the diagonal, or on both.
+            steps: Inner steps, if not as many as in the test.
+
+        Returns:
+            The completed `distances`, the objects' `points`, and the space's `curvatures`.
+
+        Raises:
+            ValueError: A distance is negative or infinite, two entries contradict each other, or
+                the known pairs do not connect all the objects.
+        """
+        return self._completer(matrix, steps)
+
+    @functools.cached_property
+    def _completer(self) -> Callable:
+        problem = self.plan.problem
+        if not hasattr(problem, "completer"):
+            raise ValueError(f"only camml-distances runs complete them, not a {problem.kind} run")
+        return problem.completer(self)

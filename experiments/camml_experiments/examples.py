@@ -6,8 +6,9 @@ from typing import Any
 import jax
 import numpy as np
 
-from camml_experiments import plots
+from camml_experiments import distance_figures, plots
 from camml_jax import Trained, meta, problems
+from camml_jax.problems.distances import Distances
 from camml_jax.runs.evaluation import first_tasks
 
 
@@ -59,6 +60,11 @@ def _completions(problem: problems.Complete, run: Trained, canvas: plots.Canvas)
                 axes.imshow(np.clip(image, 0, 1).reshape(side, side, 3))
         for axes, label in zip(grid[:, 0], ("support", "completion", "truth"), strict=True):
             axes.set_ylabel(label)
+
+
+@draw.register
+def _spaces(problem: Distances, run: Trained, canvas: plots.Canvas) -> None:
+    distance_figures.draw(run, canvas)
 
 
 @draw.register

@@ -1,0 +1,1 @@
+"""Few-shot distance completion, in a space whose curvature adapts to each set of objects."""
