@@ -90,7 +90,7 @@ def _checked(matrix: Any) -> np.ndarray:
     try:
         if np.iscomplexobj(matrix):
             raise TypeError
-        given = np.ma.filled(np.ma.asarray(matrix, float), np.nan)
+        given: np.ndarray = np.ma.filled(np.ma.asarray(matrix, float), np.nan)
     except (TypeError, ValueError):
         raise ValueError(
             "the distances must be a dense array of real numbers, with NaN for each unknown one"

@@ -72,7 +72,7 @@ class DistanceEpisodes(Episodes):
             # A few sources at a time, because each gives a row as long as the graph.
             parts = np.array_split(pool, -(-len(pool) // 32))
             table = np.vstack([csgraph.dijkstra(graph, indices=part)[:, pool] for part in parts])
-            tables.append(np.float32(table / table.mean()))
+            tables.append((table / table.mean()).astype(np.float32))
         return cls(tuple(tables), tuple(graphs), nodes, known, dim)
 
     @property
@@ -99,7 +99,11 @@ class DistanceEpisodes(Episodes):
         matrix = np.where(known, np.fmax(truth, truth.T), np.nan).astype(float)
         measured, filled, unit = support.prepare(matrix, self.dim)
         pairs = np.nonzero(np.triu(~known, 1))
-        unknown = np.int32(pairs), np.float32(truth[pairs] / unit), np.float32(filled[pairs])
+        unknown = (
+            np.array(pairs, np.int32),
+            np.float32(truth[pairs] / unit),
+            np.float32(filled[pairs]),
+        )
         return Task(measured, Queries(*unknown))
 
     def _known(self, rng: np.random.Generator) -> np.ndarray:

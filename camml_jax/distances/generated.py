@@ -26,7 +26,8 @@ def roads(rng: np.random.Generator, nodes: int) -> sparse.csr_array:
     links = mesh(rng, nodes)
     network = csgraph.minimum_spanning_tree(links)
     links.data *= rng.random(links.nnz) < rng.uniform(0.002, 0.01)
-    return sparse.csr_array(network.maximum(links))
+    one_way = sparse.csr_array(network.maximum(links))
+    return one_way.maximum(one_way.T)
 
 
 def sphere(rng: np.random.Generator, nodes: int) -> sparse.csr_array:

@@ -16,10 +16,12 @@ _log = logging.getLogger(__name__)
 _ROUNDS = 4  # of mixing each node's hash with its neighbours'
 
 
-def read(root: Path, splits: tuple[str, ...], **options: object) -> dict[str, dict[str, Edges]]:
+def read(
+    root: Path, splits: tuple[str, ...], header: bool | None = None, lengths: str | bool = True
+) -> dict[str, dict[str, Edges]]:
     """Returns the largest connected part of each edge list in `root/split`, by split and name.
 
-    `options` are those of `edges.read`.
+    `header` and `lengths` are those of `edges.read`.
     """
     files = {split: _files(root / split) for split in splits}
     stems = collections.Counter(path.stem for paths in files.values() for path in paths)
@@ -27,10 +29,10 @@ def read(root: Path, splits: tuple[str, ...], **options: object) -> dict[str, di
     def name(path: Path) -> str:
         return path.stem if stems[path.stem] == 1 else f"{path.parent.name}/{path.name}"
 
-    return {
-        split: {name(path): _connected(edges.read(path, **options), path) for path in paths}  # type: ignore[arg-type]
-        for split, paths in files.items()
-    }
+    def graph(path: Path) -> Edges:
+        return _connected(edges.read(path, header=header, lengths=lengths), path)
+
+    return {split: {name(path): graph(path) for path in paths} for split, paths in files.items()}
 
 
 def _files(folder: Path) -> list[Path]:
@@ -65,9 +67,11 @@ def digests(graph: Edges) -> np.ndarray:
     other is of the whole graph, whatever its nodes are called.
     """
     links = graph.lengths.tocoo()
-    lengths = _mixed(np.float32(links.data / links.data.max()).view(np.uint32).astype(np.uint64))
+    scaled = (links.data / links.data.max()).astype(np.float32)
+    lengths = _mixed(scaled.view(np.uint32).astype(np.uint64))
     degrees = np.bincount(links.row).astype(np.uint64)
-    ends = _mixed(_mixed(np.uint64([zlib.crc32(name.encode()) for name in graph.names])) + degrees)
+    names = np.array([zlib.crc32(name.encode()) for name in graph.names], np.uint64)
+    ends = _mixed(_mixed(names) + degrees)
     local = _mixed(ends[links.row] + ends[links.col] + lengths)[links.row < links.col]
 
     colours = _mixed(degrees)

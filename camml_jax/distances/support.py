@@ -76,7 +76,7 @@ def prepare(matrix: np.ndarray, dim: int) -> tuple[Support, np.ndarray, float]:
     of_task = np.tile([*shares[[1, -1]] - 0.5, is_globe], (len(i), 1))
     features = np.c_[3 * np.transpose(of_pairs), of_task]
     arrays = (np.float32(x) for x in (distances, _unit(directions), radii, features))
-    return Support(np.int32([first, second]), *arrays), filled, unit
+    return Support(np.array([first, second], np.int32), *arrays), filled, unit
 
 
 def _filled(matrix: np.ndarray) -> tuple[np.ndarray, np.ndarray]:

@@ -122,9 +122,11 @@ class Distances(Problem):
                 f"{self.nodes - 1} to connect the nodes, and leave one to predict"
             )
         if self.data:
-            lengths = {"auto": True, "none": False}.get(self.lengths, self.lengths)
+            words: dict[str, str | bool] = {"auto": True, "none": False}
             header = self.header if isinstance(self.header, bool) else None
-            found = graphs.read(Path(self.data), splits, lengths=lengths, header=header)
+            found = graphs.read(
+                Path(self.data), splits, header, words.get(self.lengths, self.lengths)
+            )
         else:
             found = {s: generated.split(s, max(episodes.POOL, self.nodes)) for s in splits}
         return Data(
