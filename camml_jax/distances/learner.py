@@ -6,6 +6,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
+import optax
 from jax import Array, lax
 from jax.scipy.special import logit
 
@@ -135,14 +136,18 @@ def _shortened(learned: PyTree, steps: PyTree) -> PyTree:
 
 
 def _saturated() -> meta.Rule:
-    """Gives the updater a curvature gradient of about 1 however good the fit, and then less."""
+    """Gives the updater a curvature gradient of about 1 however good the fit is."""
 
     def update(learned: PyTree, grads: PyTree, trace: PyTree, params: PyTree, step: Array) -> tuple:
         trace = jax.tree.map(lambda old, new: _MOMENTUM * old + new, trace, grads)
-        size = jnp.maximum(_COOLING**step, _COOLEST)
-        return jax.tree.map(lambda x: size * jnp.tanh(_CURVATURE_GAIN * x), trace), trace
+        return jax.tree.map(lambda x: jnp.tanh(_CURVATURE_GAIN * x), trace), trace
 
     return meta.Rule(update, start=lambda learned, params: jax.tree.map(jnp.zeros_like, params))
+
+
+def _cooled(learned: PyTree, steps: PyTree, state: PyTree, params: PyTree, step: Array) -> tuple:
+    """Shrinks the updater's steps, so that the curvature settles."""
+    return optax.tree.scale(jnp.maximum(_COOLING**step, _COOLEST), steps), state
 
 
 def recipe(plan: Plan, model: Embedding) -> recipes.Recipe:
@@ -152,6 +157,8 @@ def recipe(plan: Plan, model: Embedding) -> recipes.Recipe:
     if method.adapts_curvature:
         rules["saturated"] = meta.only(meta.CURVATURES, _saturated())
     rules["method"] = recipes.inner_rule(plan)
+    if method.adapts_curvature:
+        rules["cooled"] = meta.only(meta.CURVATURES, meta.Rule(_cooled))
     rules["shortened"] = meta.only("^points$", meta.stateless(_shortened))
 
     initialisers = {}

@@ -91,6 +91,7 @@ class Distances(Problem):
             "eval_inner_steps": 20,
             "inner_rate": 0.8,
             "curvature_rate": 0.8,
+            "extra_step_scale": 0.5,
             "factors": 1,
             "outer_rate": 5e-3,
             "outer_clip": 0.1,
