@@ -5,5 +5,6 @@ from camml_jax.problems.complete import Complete
 from camml_jax.problems.graph import Graph
 from camml_jax.problems.rl import Reinforcement
 from camml_jax.problems.sinusoid import Sinusoid
+from camml_jax.problems.table import Table
 
-__all__ = ["Classify", "Complete", "Graph", "Reinforcement", "Sinusoid"]
+__all__ = ["Classify", "Complete", "Graph", "Reinforcement", "Sinusoid", "Table"]

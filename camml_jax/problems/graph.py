@@ -130,7 +130,7 @@ class Graph(WithBackbone):
         untrained = jnp.asarray(node_features.diffused(graph, own))
         episodes_of: Callable
         if self.backbone == "spectral":
-            learned = node_features.diffused(graph, node_features.contrasted(graph, own))
+            learned = node_features.learned(graph, own)
             episodes_of = functools.partial(metric_learning.FeatureEpisodes, jnp.asarray(learned))
             shape = [whole]  # these features mean nothing in another graph
         else:

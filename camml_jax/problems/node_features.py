@@ -17,7 +17,8 @@ from camml_jax.data.graphs import Graph
 from camml_jax.problems.baselines import unit
 from camml_jax.tasks.graphs import unit_scaled
 
-WIDTH = 32
+_COMPONENTS = 32
+WIDTH = 2 * _COMPONENTS
 _SINGULAR_VECTORS = 256
 _DENSE_COLUMNS = 2048  # up to here, the Gram matrix is quicker than an iterative SVD
 _ROUNDS, _RESTART = 30, 0.1
@@ -57,15 +58,24 @@ def _with_loops(graph: Graph) -> sparse.csr_array:
 
 
 def diffused(graph: Graph, features: np.ndarray) -> np.ndarray:
-    """Spreads features `[nodes, any]` over the graph, and returns `[nodes, WIDTH]`, centred."""
+    """Spreads features `[nodes, any]` over the graph, and returns `[nodes, 32]`, centred."""
     links = _with_loops(graph)
     scale = sparse.diags_array(links.sum(1) ** -0.5)
     step, spread = scale @ links @ scale, features
     for _ in range(_ROUNDS):
         spread = (1 - _RESTART) * (step @ spread) + _RESTART * features
     spread = _unit(spread)
-    leading = _components(spread - spread.mean(0), WIDTH)
-    return np.pad(leading, [(0, 0), (0, WIDTH - leading.shape[1])])
+    leading = _components(spread - spread.mean(0), _COMPONENTS)
+    return np.pad(leading, [(0, 0), (0, _COMPONENTS - leading.shape[1])])
+
+
+def learned(graph: Graph, features: np.ndarray) -> np.ndarray:
+    """Returns `[nodes, WIDTH]`: the features diffused as they are, and after `contrasted`.
+
+    Each half alone does worse on some classes than both together.
+    """
+    halves = features, contrasted(graph, features)
+    return np.hstack([_unit(diffused(graph, half)) for half in halves])
 
 
 def contrasted(graph: Graph, features: np.ndarray) -> np.ndarray:

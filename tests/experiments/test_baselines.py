@@ -41,7 +41,7 @@ def test_each_stage_of_the_node_features_separates_classes_better():
 
     own = node_features.spectral(graph)
     diffused = node_features.diffused(graph, own)
-    learned = node_features.diffused(graph, node_features.contrasted(graph, own))
+    learned = node_features.learned(graph, own)
     assert accuracy(own) + 0.05 < accuracy(diffused) < accuracy(learned) - 0.05
 
 
