@@ -20,6 +20,7 @@ MODULES = [
     "camml_jax.pretrained",
     "camml_jax.problems",
     "camml_jax.rl",
+    "camml_jax.tabular",
     "camml_jax.tasks",
     "camml_kernels",
 ]

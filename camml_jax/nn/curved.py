@@ -37,6 +37,7 @@ class Manifold:
         implementation: How the fused maps run.
         gains: Stay flat, and multiply each factor's features by `1 + k` instead. This is the
             conditioned control, which shows what the generator and updater gain without geometry.
+        gain_spread: Those `k` start evenly spaced between minus and plus this.
     """
 
     factors: int
@@ -47,6 +48,7 @@ class Manifold:
     literal: bool = False
     implementation: Implementation = "auto"
     gains: bool = False
+    gain_spread: float = 0.0
 
     def split(self, features: Array) -> Array:
         """Views `[..., width]` as `[..., factors, dim]`."""
@@ -95,7 +97,8 @@ class Curvature(nn.Module):
         factors, fixed = self.manifold.factors, self.manifold.fixed
         if fixed is not None:
             return jnp.full(factors, fixed)
-        start = jnp.zeros(factors) if self.manifold.gains else jnp.linspace(-0.5, 0.5, factors)
+        spread = self.manifold.gain_spread if self.manifold.gains else 0.5
+        start = jnp.linspace(-spread, spread, factors)
         return bounded(self.variable(GEOMETRY, "curvature", lambda: start).value)
 
 

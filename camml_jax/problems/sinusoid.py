@@ -53,6 +53,7 @@ class Sinusoid(WithBackbone, Supervised):
             "outer_rate": 2e-3,
             "inner_clip": 30.0,
             "feature_scale": 0.17,
+            "gain_spread": 0.5,
             "gap_layers": self.gap_layers("dense_[1-9].*kernel$"),
         }
         if method.base in (Base.CAML, Base.CONDITIONED):

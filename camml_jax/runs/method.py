@@ -56,6 +56,7 @@ CURVED_LAYERS = Needs(
     "a method with curved layers, as caml", lambda p: p.method.is_curved and not p.method.prototypes
 )
 _CAML = Needs("the method caml", lambda plan: plan.method.base is Base.CAML)
+_GAINS = Needs("the method conditioned", lambda plan: plan.method.base is Base.CONDITIONED)
 _LEARNS = Needs("curvatures that are learned", lambda plan: plan.method.learns_curvature)
 _UPDATES = Needs("curvatures that adapt to a task", lambda plan: plan.method.adapts_curvature)
 _GENERATES = Needs(  # a problem's generator may set more than curvatures, for every method
@@ -91,6 +92,7 @@ class Method:
         factors: Constant-curvature factors in each layer.
         feature_scale: Features enter a factor multiplied by this over `√dim`.
         point_spread: The tangent points' initial distance from the origin.
+        gain_spread: How far from 1 the conditioned control's gains start.
         curvature_rate: The curvatures' inner learning rate, before the updater learns its own.
         generator: Generate each task's starting curvatures.
         updater: What the curvature updater learns: `both`, `rates`, `directions` or `none`.
@@ -130,6 +132,7 @@ class Method:
     factors: int = _curved(8, "Constant-curvature factors in a layer.", 1, 4096, needs=HAS_FACTORS)
     feature_scale: float = _curved(0.5, "Features enter a factor multiplied by this / √dim.", 1e-6)
     point_spread: float = _curved(0.2, "The tangent points' initial distance from the origin.")
+    gain_spread: float = _curved(0.0, "How far from 1 the plain gains start.", 0, 1, needs=_GAINS)
     curvature_rate: float = _curved(
         0.01, "Inner learning rate of the curvatures, before learning.", needs=_UPDATES
     )
@@ -210,6 +213,7 @@ class Method:
             literal=self.literal_projection,
             implementation=self.implementation,  # type: ignore[arg-type]
             gains=self.base is Base.CONDITIONED,
+            gain_spread=self.gain_spread,
         )
 
     @property

@@ -4,6 +4,7 @@
 
 It needs no training: a pretrained model is downloaded the first time. With --workdir, it uses a
 run of camml-classify instead. It prints CSV with the columns path, label and probability.
+With a run of camml-table, both are tables, and it prints the query rows with a column prediction.
 """
 
 import csv
@@ -18,6 +19,7 @@ from absl import flags
 
 import camml_jax
 from camml_experiments import cli
+from camml_jax.runs import records
 
 if TYPE_CHECKING:
     from camml_experiments.contact_sheet import Ranking
@@ -47,7 +49,7 @@ def _flags() -> flags.FlagValues:
         "sheet": "An .html file in which to show the images, the least certain first.",
         "backbone": "A DINOv2 or ViT, as hf:OWNER/MODEL or a folder. Default: DINOv2-small with "
         "registers.",
-        "workdir": "The folder of a run of camml-classify, to use in place of a pretrained model.",
+        "workdir": "The folder of a run of camml-classify or camml-table, to use in place of a pretrained model.",
     }.items():
         flags.DEFINE_string(name, None, text, values)
     flags.DEFINE_integer("top_k", 1, "How many labels to give each image.", 1, flag_values=values)
@@ -110,6 +112,14 @@ def main(argv: Sequence[str]) -> None:
     for name in "top_k", "transductive", "backbone", "image_size":
         if values.workdir and values[name].value != values[name].default:
             raise ValueError(f"--{name} is for a pretrained model: leave out it or --workdir")
+
+    workdir = Path(values.workdir).expanduser() if values.workdir else None
+    if workdir and (records.read_settings(workdir) or {}).get("kind") == "table":
+        if values.sheet:
+            raise ValueError("--sheet is for images, and this run is of a table: leave it out")
+        from camml_experiments import predict_table
+
+        return predict_table.write(workdir, values.support, values.query, as_text)
 
     from camml_experiments.contact_sheet import ContactSheet
     from camml_jax.data.queries import Queries
