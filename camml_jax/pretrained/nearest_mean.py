@@ -9,10 +9,11 @@ from typing import NamedTuple
 
 import numpy as np
 
-_PATCH_WEIGHT = 0.5  # beside the class token. More helps coarse classes, and harms fine ones.
+_PATCH_WEIGHT = 0.2  # beside the class token. More helps coarse classes, and harms fine ones.
 _SHARPNESS = 22  # from a cosine to a logit, given many examples
 _HALF_SHARP_SHOTS = 0.22
 _USUAL_SCATTER = 0.07  # of the cosines between images of different classes
+_MOST_SCATTER = 0.11  # as on the validation classes; the rule is not trusted beyond them
 _MOST_COMPARED = 500
 _SHARPNESS_SPREAD = 0.25  # the prior's deviation of its logarithm
 _ROUNDS = 4
@@ -31,9 +32,9 @@ def _softmax(logits: np.ndarray) -> np.ndarray:
 
 
 def directions(features: np.ndarray) -> np.ndarray:
-    """Maps `Backbone.features`, `[n, 2 * width]`, to the unit vectors that are compared."""
+    """Maps `Backbone.features`, `[n, 2 * width]`, to unit vectors `[n, width]` to compare."""
     token, patches = np.hsplit(features, 2)
-    return _unit(np.hstack([_unit(token), _PATCH_WEIGHT * _unit(patches)]))
+    return _unit(_unit(token) + _PATCH_WEIGHT * _unit(patches))
 
 
 def _cosines(points: np.ndarray, sums: np.ndarray, own: np.ndarray | float = 0) -> np.ndarray:
@@ -61,7 +62,7 @@ class NearestMean(NamedTuple):
     """Gives class `c` the probability `softmax(sharpness · cos(x, sums[c]) + log_prior[c])`.
 
     Attributes:
-        sums: `[classes, 2 * width]`, the sum of each class's `directions`.
+        sums: `[classes, width]`, the sum of each class's `directions`.
         sharpness: The inverse temperature.
         log_prior: `[classes]`, up to a constant.
         held_out: For each example whose class has another, whether the rest label it rightly.
@@ -83,7 +84,7 @@ class NearestMean(NamedTuple):
         sums, spare = members.T @ points, counts[labels] > 1
         cosines, truth = _cosines(points[spare], sums, members[spare]), labels[spare]
         usual = _SHARPNESS / (1 + _HALF_SHARP_SHOTS * float(np.mean(1 / counts)))
-        usual *= (_USUAL_SCATTER / _scatter(points, labels)) ** 0.75
+        usual *= (_USUAL_SCATTER / min(_scatter(points, labels), _MOST_SCATTER)) ** 0.75
 
         def log_posterior(shift: float) -> float:
             right = _softmax(usual * np.exp(shift) * cosines)[np.arange(len(truth)), truth]
