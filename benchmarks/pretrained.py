@@ -20,7 +20,7 @@ from PIL import Image
 from benchmarks import timing
 from camml_jax import pretrained
 
-TASKS = 2000
+TASKS = 1000
 # Each class's number of queries. A task's classes come in random order.
 QUERIES = {
     "5-way, even": [15] * 5,
@@ -53,7 +53,7 @@ def scores(classes, shots, counts, tasks=TASKS):
 
 
 def accuracy(data):
-    splits = pretrained.embed_classes(data).splits.values()
+    splits = pretrained.embed_classes(data, border=True).splits.values()
     classes = [s.features[s.labels == label] for s in splits for label in range(len(s.names))]
     timing.table(
         [

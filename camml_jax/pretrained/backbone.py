@@ -90,7 +90,9 @@ class Backbone:
         return jax.jit(self.features).lower(self.params, example).compile()
 
 
-def load(name: str = DEFAULT, side: int = 0, *, exact: bool = False) -> Backbone:
+def load(
+    name: str = DEFAULT, side: int = 0, *, exact: bool = False, border: bool = False
+) -> Backbone:
     """Opens a DINOv2, with or without registers, or a plain ViT.
 
     Args:
@@ -98,6 +100,8 @@ def load(name: str = DEFAULT, side: int = 0, *, exact: bool = False) -> Backbone
         side: The side of the images that it sees, in pixels. 0 is the model's own.
         exact: Match `transformers` in float32. Otherwise matrices are multiplied in bfloat16
             where the hardware is faster at it, and a large JPEG shrinks as it is decoded.
+        border: Keep the border that the model's own preprocessing crops away, so that only the
+            longer side of an image is cut.
 
     Raises:
         OSError: If the model cannot be found or downloaded.
@@ -108,6 +112,8 @@ def load(name: str = DEFAULT, side: int = 0, *, exact: bool = False) -> Backbone
     network = weights.model(config, jnp.float32 if exact or not _has_bfloat16() else jnp.bfloat16)
     described = snapshot.settings(hub.PREPROCESSOR)
     preprocessing = Preprocessing.described(described, config["model_type"], side, exact)
+    if border:
+        preprocessing = preprocessing._replace(resized=preprocessing.size)
     if not all(0 < s <= _LARGEST_SIDE and s % network.patch == 0 for s in preprocessing.size):
         raise ValueError(
             f"{name} cannot take images of {preprocessing.size[0]} pixels: set --image_size to a "

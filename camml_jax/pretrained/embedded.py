@@ -91,7 +91,13 @@ class _Embedder:
 
 
 def embed_classes(
-    data: str, model: str | None = backbone.DEFAULT, side: int = 0, *, seed: int = 0, ways: int = 5
+    data: str,
+    model: str | None = backbone.DEFAULT,
+    side: int = 0,
+    *,
+    seed: int = 0,
+    ways: int = 5,
+    border: bool = False,
 ) -> Embedded:
     """Returns the features of a data set, split as `images.load_classes` splits its images.
 
@@ -104,12 +110,13 @@ def embed_classes(
         side: The side of the images that the model sees. 0 is its own.
         seed: Decides the split of data that has none.
         ways: The fewest classes that each of those splits may have.
+        border: As for `load`.
 
     Raises:
         OSError: If the data or the model cannot be found.
         ValueError: If either cannot be read.
     """
-    opened = backbone.load(model, side) if model else None
+    opened = backbone.load(model, side, border=border) if model else None
     found = images.load_converted(data, _Embedder(opened) if opened else None, seed=seed, ways=ways)
     splits = {}
     for split, (features, labels, names, digests) in found.items():

@@ -84,7 +84,7 @@ class Labeller:
                 "the support set needs two classes or more, each with its own folder of images"
             )
         number = {name: i for i, name in enumerate(self.classes)}
-        self.backbone = backbone.load(model, side)
+        self.backbone = backbone.load(model, side, border=True)
         features = self.backbone.embed(_progress(entries, "Support"))
         self.classifier = NearestMean.fit(features, np.array([number[e.label] for e in entries]))
 

@@ -57,6 +57,16 @@ def test_features_of_the_centre_of_each_image(model):
     np.testing.assert_allclose(pretrained.load(f"hf:{model}").embed(given), expected, atol=0.05)
 
 
+def test_the_border_is_cropped_unless_it_is_asked_for(model):
+    smaller = shutil.copytree(model, model.with_name("smaller"))
+    sizes = smaller / "preprocessor_config.json"
+    sizes.write_text(sizes.read_text().replace('"shortest_edge": 16', '"shortest_edge": 20'))
+    framed = np.pad(picture(0), [(2, 2), (2, 2), (0, 0)])
+    for border, image in (False, framed), (True, picture(0)):
+        (found,) = pretrained.load(str(smaller), border=border).batches([image])
+        np.testing.assert_array_equal(found[0], picture(0))
+
+
 def test_each_image_is_embedded_once(model, tmp_path, monkeypatch):
     root = class_folders(tmp_path / "data")
     splits, revision = pretrained.embed_classes(str(root), str(model))
