@@ -20,11 +20,10 @@ from camml_jax.runs.plan import Plan
 
 Variables = dict[str, Array]
 
-# Lengths are in units of the mean distance. The values were chosen on validation graphs.
+# Lengths are in units of the mean distance. These were chosen on training and validation graphs.
 _OUTLIER = 0.12  # errors past this count linearly
 _LONGEST_STEP = 0.15
-_FIRST_CURVATURE = -3.0  # as stored
-_BEST_SINGLE_CURVATURE = -4.0  # likewise: where it starts if it cannot adapt
+_FIRST_CURVATURE = -3.0  # before `space.curvature`
 _OVERSIZE = 1.5  # of the starting layout, which gives its points room to pass each other
 _REACH = 3.0  # of the generator
 _SIDEWAYS = 2.5  # distances change less across the radius than along it, so steps there are longer
@@ -46,14 +45,16 @@ class Embedding:
         dim: The dimension of each.
         bounds: The least and the most that a learned curvature can be.
         held: The curvature of every factor, or `None` to learn it.
+        pace: Multiplies the stored curvature, so that the outer loop moves it that much faster.
     """
 
     factors: int
     dim: int
     bounds: tuple[float, float]
     held: float | None
+    pace: float = 1.0
 
-    def init(self, raw_curvature: float) -> Variables:
+    def init(self) -> Variables:
         """Returns variables for one point. `place` gives each task as many as it needs."""
         variables = {
             "points": jnp.zeros((1, self.factors, self.dim)),
@@ -61,14 +62,14 @@ class Embedding:
             "start": jnp.zeros(3),
         }
         if self.held is None:
-            variables["curvature"] = jnp.full(self.factors, raw_curvature)
+            variables["curvature"] = jnp.full(self.factors, _FIRST_CURVATURE / self.pace)
         return variables
 
     def curvatures(self, variables: Variables) -> Array:
         """Returns the curvatures `[factors]`."""
         if self.held is not None:
             return jnp.full(self.factors, self.held)
-        return space.curvature(variables["curvature"], *self.bounds)
+        return space.curvature(self.pace * variables["curvature"], *self.bounds)
 
     def distances(self, variables: Variables, pairs: Array) -> Array:
         """Returns the distances `[m]` of `pairs[2, m]`."""
@@ -172,5 +173,4 @@ def recipe(plan: Plan, model: Embedding) -> recipes.Recipe:
         learner, rule=meta.named_chain(**rules), initialisers=initialisers
     )
     pair = support.prepare(np.array([[np.nan, 1], [1, np.nan]]), model.factors * model.dim)[0]
-    first = _FIRST_CURVATURE if method.adapts_curvature else _BEST_SINGLE_CURVATURE
-    return recipes.Recipe(model, learner, lambda key: learner.init(key, model.init(first), pair))
+    return recipes.Recipe(model, learner, lambda key: learner.init(key, model.init(), pair))

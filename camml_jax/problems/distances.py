@@ -157,7 +157,8 @@ class Distances(Problem):
             )
         held = 0.0 if method.base is Base.CONTROL else method.fixed_curvature
         bounds = self.min_curvature, self.max_curvature
-        return learner.recipe(plan, learner.Embedding(method.factors, dim, bounds, held))
+        pace = 10 if method.base is Base.FIXED else 1  # only the outer loop can move its curvature
+        return learner.recipe(plan, learner.Embedding(method.factors, dim, bounds, held, pace))
 
     def completer(self, run: Trained) -> completion.Completer:
         """Returns what `Trained.complete_distances` calls."""
