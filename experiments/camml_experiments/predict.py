@@ -49,7 +49,7 @@ def _flags() -> flags.FlagValues:
         "sheet": "An .html file in which to show the images, the least certain first.",
         "backbone": "A DINOv2 or ViT, as hf:OWNER/MODEL or a folder. Default: DINOv2-small with "
         "registers.",
-        "workdir": "The folder of a run of camml-classify or camml-table, to use in place of a pretrained model.",
+        "workdir": "A run of camml-classify or camml-table, to use in place of a pretrained model.",
     }.items():
         flags.DEFINE_string(name, None, text, values)
     flags.DEFINE_integer("top_k", 1, "How many labels to give each image.", 1, flag_values=values)
