@@ -1,7 +1,7 @@
 """Points in polar coordinates, the distances between them, and Adam in those coordinates.
 
 A branch at distance `r` from the origin of a hyperbolic space must turn by about `exp(-r/2)` to
-pass a neighbour, which is a walk of `exp(r/2)`. Steps of a fixed length take days to do that. So
+pass a neighbour, which is a walk of `exp(r/2)`. Steps of a fixed length are slow to do that. So
 the radius and the direction are trained apart, each with steps of its own size.
 
 Nodes run along the last axis, where a CPU vectorises, and every factor is padded with zeros to
