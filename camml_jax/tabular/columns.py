@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from camml_jax.data import class_key
+from camml_jax.data import class_key, numerals
 from camml_jax.data.tables import GAPS, Table
 
 MOST_CATEGORIES = 100
@@ -16,6 +16,7 @@ _LEAST_ROWS = 3  # of a category
 _FEW_NUMBERS = 12  # so few, among words, are categories such as 1, 2 and 3+
 _COPY = 0.9999  # a correlation with the target
 _NO_CLASS = GAPS - {"None", "none", "NONE"}  # as beside `mild` and `severe`
+_LEDGER_NEGATIVE = r"\([\d.,]+\)|[\d.,]+-"
 _log = logging.getLogger(__name__)
 
 
@@ -157,8 +158,14 @@ def _positions(names: Sequence[str], known: Sequence[str]) -> np.ndarray:
     return np.array([positions.get(key(name), -1) for name in names], int)
 
 
+def _numeric(table: Table, name: str) -> np.ndarray:
+    """Which cells are meant as numbers. With `(3)` among them, it is refused and not a category."""
+    cells = table.texts.take(table.codes[:, table.index(name)])
+    return table.is_numeric(name) | numerals.matches(cells, _LEDGER_NEGATIVE)
+
+
 def _is_mostly_numeric(table: Table, name: str) -> bool:
-    return 2 * table.is_numeric(name).sum() > (~table.gaps(name)).sum()
+    return 2 * _numeric(table, name).sum() > (~table.gaps(name)).sum()
 
 
 def _distinct(values: np.ndarray) -> int:
@@ -173,6 +180,8 @@ def _standardised(name: str, values: np.ndarray) -> Numbers:
 
 def fit_target(table: Table, name: str, kind: str, training: np.ndarray) -> Target:
     """Returns the target, given its `kind`, which may be `auto`, and a mask of training rows."""
+    if table.gaps(name).all():
+        raise ValueError(f"{table.path} has no row with a value in the column {name}: add some")
     if kind == "number" or (kind == "auto" and _is_mostly_numeric(table, name)):
         values = table.numbers([name], gaps=True)[:, 0]
         known = ~np.isnan(values)
@@ -221,7 +230,7 @@ def fit_inputs(
 
 
 def _holds_numbers(table: Table, name: str) -> bool:
-    numeric = table.is_numeric(name)
+    numeric = _numeric(table, name)
     if (numeric | table.gaps(name)).all():
         return True
     cells = table.codes[numeric, table.index(name)]

@@ -183,6 +183,13 @@ def test_ids_constants_and_leaks_are_left_out(tmp_path, unvalidated):
     assert "said" not in str(table.read().shape["columns"]) and table.metric.name == "accuracy"
 
 
+def test_negatives_in_brackets_do_not_turn_numbers_into_categories(tmp_path):
+    columns = shops()
+    columns["x"] = [f"({-x:.0f})" if x < 0 else f"{x:.0f}" for x in columns["x"]]
+    with pytest.raises(ValueError, match="in the column x is not a number"):
+        problem(tmp_path / "a.csv", columns).read()
+
+
 def test_a_small_gain_on_few_validation_tasks_does_not_replace_the_mixed_model(run):
     metric = run.plan.problem.metric
     assert metric.beats(90, 100) and not metric.beats(99, 100)
