@@ -11,6 +11,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
+from camml_jax.meta.linalg import unbatched
 from camml_jax.meta.rules import Rule, only, stateless
 from camml_jax.meta.trees import PyTree, Where
 
@@ -43,7 +44,7 @@ def gap(where: Where = "kernel$", *, through_basis: bool = True) -> Rule:
         if tall and through_basis:  # the same function, as G V = U Σ
             return matrix + ((basis * (scales - 1)) @ basis.T) @ matrix
         if tall:
-            basis = jnp.linalg.qr(lax.stop_gradient(long) @ basis)[0]
+            basis = unbatched(lambda x: jnp.linalg.qr(x)[0])(lax.stop_gradient(long @ basis))
         return matrix + matrix @ ((basis * (scales - 1)) @ basis.T)
 
     return _scaling_rule(where, precondition)
@@ -84,7 +85,7 @@ def _scaling_rule(where: Where, precondition: Callable[[Array, Array], Array]) -
 @jax.custom_jvp
 def _eigenvectors(gram: Array) -> tuple[Array, Array]:
     """Eigenvalues and eigenvectors, largest first, with a derivative that is always finite."""
-    values, vectors = jnp.linalg.eigh(gram)
+    values, vectors = unbatched(lambda x: tuple(jnp.linalg.eigh(x)))(gram)
     return values[::-1], vectors[:, ::-1]
 
 

@@ -9,6 +9,7 @@ from jax import Array, lax
 from jax.typing import ArrayLike
 
 from camml_jax.meta import Task
+from camml_jax.meta.linalg import solve_symmetric
 from camml_jax.tabular.mixed import Linear, newton_weights
 from camml_jax.tasks import Padded
 
@@ -47,8 +48,8 @@ def _ridge(design: Array, response: Array) -> Array:
     """Minimises `‖design e - response‖² + ‖e‖²`, by the smaller of the two linear systems."""
     rows, count = design.shape
     if rows < count:
-        return _dot(design.T, jnp.linalg.solve(_dot(design, design.T) + jnp.eye(rows), response))
-    return jnp.linalg.solve(_dot(design.T, design) + jnp.eye(count), _dot(design.T, response))
+        return _dot(design.T, solve_symmetric(_dot(design, design.T) + jnp.eye(rows), response))
+    return solve_symmetric(_dot(design.T, design) + jnp.eye(count), _dot(design.T, response))
 
 
 def effects(prior: Prior, support: Padded, noise: float) -> Array:

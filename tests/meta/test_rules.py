@@ -7,6 +7,7 @@ import pytest
 from jax import test_util
 
 from camml_jax import meta
+from camml_jax.meta.linalg import solve_symmetric
 
 KEY = jax.random.key(0)
 SHAPES = [(7, 3), (3, 7), (1, 4), (3, 3, 2, 5), (3, 3, 1, 16)]  # wide, tall and convolutional
@@ -155,3 +156,19 @@ def test_the_updater_matches_its_equations_written_out(float64):
         update, state = rule.update(learned, g, state, k, step)
         np.testing.assert_allclose(update, -0.1 * np.exp(5 * np.tanh(logs / 5)) * direction)
         k = k + update
+
+
+def test_tasks_share_no_lapack_call_on_a_cpu():
+    """Batched calls can deadlock there. The solve's derivatives are checked as well."""
+    rule, kernels = meta.gap(through_basis=False), {"kernel": jnp.ones((3, 7))}
+    learned = rule.init(KEY, kernels)
+    stacked = jax.jit(jax.vmap(lambda grads: rule.update(learned, grads, (), kernels, 0)))
+    text = stacked.lower({"kernel": jnp.ones((5, 3, 7))}).as_text()
+    calls = [line for line in text.splitlines() if "@lapack" in line]
+    assert calls and not any("tensor<5x" in line for line in calls)
+
+    def solved(root, vector):
+        return jax.vmap(solve_symmetric)(root @ root.mT + jnp.eye(3), vector)
+
+    with jax.enable_x64():
+        test_util.check_grads(solved, (jax.random.normal(KEY, (2, 3, 3)), jnp.ones((2, 3))), 2)
