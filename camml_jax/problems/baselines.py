@@ -18,7 +18,7 @@ _MOST_POINTS = 1024  # of a support set, whose solve is cubic
 
 def unit(x: ArrayLike) -> Array:
     """Scales each row to length 1, and leaves a row of zeros alone."""
-    return x / jnp.sqrt(jnp.square(x).sum(-1, keepdims=True) + 1e-24)
+    return jnp.asarray(x) / jnp.sqrt(jnp.square(x).sum(-1, keepdims=True) + 1e-24)
 
 
 def nearest_mean(task: Task, centre: ArrayLike = 0.0) -> Array:

@@ -9,7 +9,6 @@ import jax.numpy as jnp
 import numpy as np
 
 from camml_jax import pretrained
-from camml_jax.pretrained.nearest_mean import directions
 from camml_jax.problems import baselines, labelling
 from camml_jax.problems.common import by_class
 from camml_jax.problems.metric_learning import FeatureEpisodes
@@ -18,6 +17,12 @@ from camml_jax.runs.trained import Trained
 
 if TYPE_CHECKING:
     from camml_jax.problems.classify import Classify
+
+
+def _joined(features: np.ndarray) -> np.ndarray:
+    """Gives the class token and the mean patch token equal weight, which validated best."""
+    tokens = np.hsplit(features, 2)
+    return np.hstack([token / np.linalg.norm(token, axis=1, keepdims=True) for token in tokens])
 
 
 def _model(problem: "Classify", revision: str | None) -> str | None:
@@ -44,7 +49,7 @@ def read(problem: "Classify", least: int, shape: Any = None) -> Data:
     )
     used = ["test"] if shape and "test" in splits else list(splits)
     vectors = {
-        split: directions(splits[split].features) if model else splits[split].features
+        split: _joined(splits[split].features) if model else splits[split].features
         for split in used
     }
     if shape is None:  # without a train split, the driver will refuse the data
@@ -88,6 +93,6 @@ def labeller(run: Trained) -> Callable:
     _same_revision(problem, run.shape, backbone.snapshot.revision)
 
     def embedded(images: Sequence[Any]) -> np.ndarray:
-        return directions(backbone.embed(images))
+        return _joined(backbone.embed(images))
 
     return functools.partial(labelling.classify, run, embedded)

@@ -150,8 +150,9 @@ class Graph(WithBackbone):
         """Returns a function from a `ClassSampler` to tasks of sampled neighbourhoods."""
         adjacency = graph_tasks.Rows.of(graph.adjacency)
         features = graph_tasks.Rows.of(graph_tasks.unit_scaled(graph.features))
-        hops = {"fanout": self.fanout, "depth": self.depth}
-        return functools.partial(graph_tasks.NodeEpisodes, adjacency, features, **hops)
+        return functools.partial(
+            graph_tasks.NodeEpisodes, adjacency, features, fanout=self.fanout, depth=self.depth
+        )
 
     def recipe(self, plan: Plan, shape: Any) -> recipes.Recipe:
         if self.backbone == "spectral":

@@ -5,6 +5,8 @@ alike, and diffusion by personalised PageRank. The constants did best on the val
 citation graph and of a co-purchase graph.
 """
 
+import math
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -20,6 +22,7 @@ from camml_jax.tasks.graphs import unit_scaled
 _COMPONENTS = 32
 WIDTH = 2 * _COMPONENTS
 _SINGULAR_VECTORS = 256
+_DENSEST_COUNTS = 0.25
 _DENSE_COLUMNS = 2048  # up to here, the Gram matrix is quicker than an iterative SVD
 _ROUNDS, _RESTART = 30, 0.1
 _CONTRASTED, _WALK, _UPDATES, _PAIRS = 64, 6, 200, 512
@@ -43,7 +46,10 @@ def _components(x: np.ndarray | sparse.csr_array, count: int) -> np.ndarray:
 
 def spectral(graph: Graph) -> np.ndarray:
     """Returns each node's own features as unit vectors `[nodes, at most 256]`."""
-    features = unit_scaled(graph.features)
+    features = graph.features
+    # Counts of words share a unit. Other columns may each have their own.
+    if features.min() < 0 or features.nnz > _DENSEST_COUNTS * math.prod(features.shape):
+        features = unit_scaled(features)
     rarity = 1 + np.log((1 + features.shape[0]) / (1 + (features != 0).sum(0)))
     weighted = sparse.csr_array(features.multiply(rarity))
     lengths = np.maximum(linalg.norm(weighted, axis=1), 1e-12)

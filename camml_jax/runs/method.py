@@ -60,7 +60,7 @@ _GAINS = Needs("the method conditioned", lambda plan: plan.method.base is Base.C
 _LEARNS = Needs("curvatures that are learned", lambda plan: plan.method.learns_curvature)
 _UPDATES = Needs("curvatures that adapt to a task", lambda plan: plan.method.adapts_curvature)
 _GENERATES = Needs(  # a problem's generator may set more than curvatures, for every method
-    _UPDATES.what, lambda plan: _UPDATES.holds(plan) or hasattr(plan.problem, "generates_start")
+    _UPDATES.what, lambda plan: _UPDATES.holds(plan) or plan.problem.generates_start
 )
 _GAP = Needs("the rule gap", lambda plan: "gap" in plan.method.rules)
 _ANY_GAP = Needs("gap or approx_gap", lambda plan: {"gap", "approx_gap"} & {*plan.method.rules})

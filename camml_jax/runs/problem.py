@@ -85,6 +85,8 @@ class Problem:
         kind: The name of a built-in problem. A user's own goes by its `MODULE:CLASS`.
         has_prototypes: Whether its recipe offers the method `prototypes`.
         curves_layers: Whether its curvatures are those of `nn` layers, which reports can draw.
+        generates_start: Whether every method has a generator here, not only those that adapt
+            curvature.
         free_settings: Names of settings that a stored run of this problem may change as well.
     """
 
@@ -92,6 +94,7 @@ class Problem:
     kind: ClassVar[str]
     has_prototypes: ClassVar[bool] = False
     curves_layers: ClassVar[bool] = True
+    generates_start: ClassVar[bool] = False
     free_settings: ClassVar[tuple[str, ...]] = ()
 
     def __init_subclass__(cls) -> None:

@@ -107,6 +107,10 @@ def overlap(stored: Record, data: Data) -> str | None:
             if name and is_telling and class_key(name) in keys:
                 return f"the run was {verb} on the test class {keys[class_key(name)]!r}"
             sketch = np.frombuffer(bytes.fromhex(seen["sketch"]), ">u8").astype(np.uint64)
+            if (
+                np.searchsorted(ordered, sketch) == np.searchsorted(ordered, sketch, "right")
+            ).all():
+                continue  # as for almost every class, which keeps this from being quadratic
             # A sketch says nothing of the hashes above its largest, unless it holds them all.
             is_whole = len(sketch) == seen["examples"]
             reach = len(ordered) if is_whole else np.searchsorted(ordered, sketch[-1], "right")

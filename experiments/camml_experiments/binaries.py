@@ -32,6 +32,8 @@ def main(kind: str, *arguments: str) -> dict[str, Any]:
     Returns:
         What it writes to `results.json`.
     """
+    # After each of GAP's decompositions, OpenBLAS's idle threads spin on the cores that XLA needs.
+    os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
     problem = trust.problem_class(kind, trust_code=True)
     opening = (
         f"Example: camml-{kind} {_EXAMPLES.get(kind, '--method=maml')}\n\n"
@@ -42,8 +44,6 @@ def main(kind: str, *arguments: str) -> dict[str, Any]:
     request = from_flags(problem, presets.BY_KIND.get(kind, {}), [kind, *arguments], opening)
     _log.info("Starting in %s.", request.parent or request.launches[0].workdir)
 
-    # After each of GAP's decompositions, OpenBLAS's idle threads spin on the cores that XLA needs.
-    os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
     from camml_experiments import outcome, tuning
     from camml_jax import fit
     from camml_jax.runs import runtime

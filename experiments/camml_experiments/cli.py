@@ -19,7 +19,7 @@ _FAULTS = flags.Error, ValueError, OSError, ImportError, FloatingPointError, Mem
 def _describe(flag: flags.Flag) -> str:
     if flag.boolean:
         name = f"--[no]{flag.name}"
-        default = "on" if flag.default else "off"
+        default = {True: "on", False: "off", None: ""}[flag.default]
     else:
         name = f"--{flag.name}"
         default = "" if flag.default in (None, "") else str(flag.default)
