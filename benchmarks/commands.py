@@ -22,7 +22,7 @@ BRIEF = "--steps=12 --eval_tasks=10 --val_tasks=10 --workdir={run}"
 COMMANDS = {
     "sinusoid": f"{BRIEF} --steps=3000",
     "complete": f"{BRIEF} --data={{home}}/photos --meta_batch=4",
-    "graph": f"{BRIEF} --data={{home}}/graph.npz --steps=100",
+    "graph": f"{BRIEF} --data={{home}}/graph.npz --steps=100 --backbone=gcn",
     "rl": BRIEF,
     "classify": f"{BRIEF} --data={{home}}/photos",
     "predict": "--workdir={home}/classify-0 --support={home}/few --query={home}/photos",
