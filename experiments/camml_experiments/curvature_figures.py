@@ -20,6 +20,7 @@ from camml_jax.runs.plan import declared
 from camml_jax.runs.trust import problem_class
 
 _SWEEP = np.linspace(-1.8, 1.8, 13, dtype=np.float32)
+_BESIDE = {"loc": "upper left", "bbox_to_anchor": (1, 1)}
 
 
 def reopened(workdir: Path, results: Mapping[str, Any], trust_code: bool) -> Trained | None:
@@ -172,6 +173,6 @@ def _features(before: Any, after: Any, features: np.ndarray, colours: Any, metri
             title=f"Query features {when} adapting", xlabel="component 1", ylabel="component 2"
         )
     if metric == "accuracy":
-        after.legend(*dots.legend_elements(), title="class")
+        after.legend(*dots.legend_elements(fmt="{x:g}"), title="class", **_BESIDE)
     else:
         after.figure.colorbar(dots, ax=after, label="target")

@@ -13,6 +13,7 @@ from camml_jax.runs.workdir import Folder
 _STYLE: Any = {
     "text.parse_math": False,  # labels hold users' names, in which a dollar is not mathematics
     "axes.formatter.use_mathtext": False,
+    "axes.formatter.useoffset": False,
     "axes.spines.top": False,
     "axes.spines.right": False,
     "legend.frameon": False,
@@ -82,7 +83,7 @@ def key_above(grid: Any) -> None:
 
 
 def count_along_x(axes: Any) -> None:
-    axes.xaxis.get_major_locator().set_params(integer=True)
+    axes.xaxis.get_major_locator().set_params(integer=True, min_n_ticks=1)
 
 
 def _log_if_wide(axes: Any, values: Any) -> None:

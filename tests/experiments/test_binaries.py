@@ -147,6 +147,7 @@ def test_queries_are_labelled_alike_in_parts(classifier, monkeypatch):
 def test_report_draws_what_curvature_does(classifier, tmp_path):
     report.main(["", str(classifier[0]), f"--out={tmp_path}", "--tasks=2", "--figures=svg"])
     (figure,) = tmp_path.glob("curvature-*.svg")
+    assert "mathdefault" not in figure.read_text()
     assert "component 1" in figure.read_text() and (tmp_path / "adaptation.svg").exists()
 
 
