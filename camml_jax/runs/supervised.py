@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 from etils import epy
 
+from camml_jax.data import SPLITS
 from camml_jax.runs.method import Method
 from camml_jax.runs.plan import Plan
 from camml_jax.runs.problem import ACCURACY, MSE, Data, Problem
@@ -22,8 +23,6 @@ with epy.lazy_imports():  # so that `--help` and bad flags are answered at once
 
 if TYPE_CHECKING:
     from jax import Array
-
-SPLITS = "train", "val", "test"
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)

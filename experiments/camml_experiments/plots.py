@@ -23,26 +23,6 @@ _STYLE: Any = {
 }
 
 
-@contextlib.contextmanager
-def panels(
-    path: Path, rows: int = 1, columns: int = 1, size: tuple[float, float] = (4, 3), **options: Any
-) -> Iterator[Any]:
-    """Yields a `[rows, columns]` array of axes, then saves the figure in the path's format."""
-    with _figure(rows, columns, size, **options) as grid:
-        yield grid
-        grid[0, 0].figure.savefig(path)
-
-
-@contextlib.contextmanager
-def _figure(rows: int, columns: int, size: tuple[float, float], **options: Any) -> Iterator[Any]:
-    import matplotlib
-    from matplotlib.figure import Figure
-
-    with matplotlib.rc_context(_STYLE):
-        figure = Figure((size[0] * columns, size[1] * rows), layout="constrained")
-        yield figure.subplots(rows, columns, squeeze=False, **options)
-
-
 @dataclasses.dataclass
 class Canvas:
     """A claimed folder, the format of its figures, and the names of those drawn so far."""
@@ -64,9 +44,13 @@ class Canvas:
         **options: Any,
     ) -> Iterator[Any]:
         """Yields a `[rows, columns]` array of axes, then saves the figure."""
-        with _figure(rows, columns, size, **options) as grid:
-            yield grid
-            self.write(f"{stem}.{self.suffix}", grid[0, 0].figure.savefig)
+        import matplotlib
+        from matplotlib.figure import Figure
+
+        with matplotlib.rc_context(_STYLE):
+            figure = Figure((size[0] * columns, size[1] * rows), layout="constrained")
+            yield figure.subplots(rows, columns, squeeze=False, **options)
+            self.write(f"{stem}.{self.suffix}", figure.savefig)
 
 
 def label_edges(grid: Any, x: str, y: str) -> None:
