@@ -14,8 +14,10 @@ import sys
 import time
 from pathlib import Path
 
+import filelock
 import jax
 import jax.numpy as jnp
+import psutil
 
 import camml_kernels
 from benchmarks import operations, timing
@@ -29,6 +31,7 @@ MODELS = {"conv4": {"meta_batch": 4}, "resnet12": {"meta_batch": 1}}
 MODEL_WIDTHS = 4, 10, 20, 40
 LARGE = SIZES[-1]  # 256 MiB, five times an H100's L2 cache
 TUNING_SECONDS = 400
+PREPARING_SECONDS = 400
 
 
 def tuned(trials, small):
@@ -136,22 +139,21 @@ def our_step(small, backbone, method, implementation):
     return lambda: [row | {"ms": 1e3 * step.seconds()}]
 
 
-def pytorch_steps(small, cases):
+def pytorch_step(small, backbone, method, compiling):
+    os.environ["PYTORCH_JIT"] = str(int(not compiling))
     import torch
 
     from benchmarks import torch_steps
 
     torch.backends.cudnn.benchmark = True
-
-    def rows():
-        for backbone, method in cases:
-            settings = step_settings(small, backbone, method)
-            step = torch_steps.meta_step(*settings, "cpu" if small else "cuda")
-            step(), step()
-            seconds = timing.seconds(step, torch_wait(small), 0.7)
-            yield {"job": f"{backbone} {method} step", "geoopt ms": 1e3 * seconds}
-
-    return rows
+    backend = ("aot_eager" if small else "inductor") if compiling else None
+    settings = step_settings(small, backbone, method)
+    step = torch_steps.meta_step(*settings, "cpu" if small else "cuda", backend)
+    step(), step()
+    torch.cuda.empty_cache()
+    row = {"job": f"{backbone} {method} step"}
+    column = "torch.compile ms" if compiling else "geoopt ms"
+    return lambda: [row | {column: 1e3 * timing.seconds(step, torch_wait(small), 0.7)}]
 
 
 def meta_steps(small):
@@ -165,7 +167,8 @@ def meta_steps(small):
     jobs = [(our_step, *model, "auto") for model in models]
     if not small:
         jobs += [(our_step, name, "caml", how) for name in backbones for how in ("xla", "pallas")]
-    rows = merged(run_together([*jobs, (pytorch_steps, models)], small))
+    jobs += [(pytorch_step, *model, compiling) for model in models for compiling in (False, True)]
+    rows = merged(run_together(jobs, small))
     for backbone in backbones:
         maml, caml = (rows.get(f"{backbone} {method} step", {}) for method in ("maml", "caml"))
         if "ms" in maml and "ms" in caml:
@@ -189,15 +192,19 @@ def run_together(jobs, small):
         workers.append((job, ours, context.Process(target=work, args=(job, small, theirs))))
         workers[-1][-1].start()
         theirs.close()
-    for _, pipe, _ in workers:
-        pipe.poll(None)
-    for job, pipe, worker in workers:
-        try:
-            pipe.send(pipe.recv())
-            results += pipe.recv()
-        except (EOFError, OSError):
-            results.append({"job": f"{job[0].__name__}{job[1:]}", "fault": "failed"})
-        worker.join()
+    deadline = time.monotonic() + PREPARING_SECONDS
+    for _, pipe, worker in workers:
+        if not pipe.poll(max(deadline - time.monotonic(), 0)):
+            for process in *psutil.Process(worker.pid).children(recursive=True), worker:
+                process.kill()
+    with filelock.FileLock(measure.device_lock()):
+        for job, pipe, worker in workers:
+            try:
+                pipe.send(pipe.recv())
+                results += pipe.recv()
+            except (EOFError, OSError):
+                results.append({"job": f"{job[0].__name__}{job[1:]}", "fault": "failed or late"})
+            worker.join()
     return results
 
 

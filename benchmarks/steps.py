@@ -1,5 +1,7 @@
 """Our meta-steps on random data, compiled as the binaries compile them."""
 
+import time
+
 import jax
 import numpy as np
 from jax import lax
@@ -71,7 +73,9 @@ class Step:
         self.keys = jax.random.split(jax.random.key(0), repeats * plan.schedule.meta_batch)
         self.state = jax.jit(self.recipe.init)(self.keys[0])
         self.updates = jax.jit(self._updates)
-        self.run, self.compile_seconds = runtime.compiled(self.updates, *self.arguments())
+        began = time.perf_counter()
+        self.run = runtime.compiled(self.updates.lower(*self.arguments()))
+        self.compile_seconds = time.perf_counter() - began
 
     def _updates(self, state, source, staged):
         staged = jax.tree.map(lambda x: x.reshape(self.repeats, -1, *x.shape[1:]), staged)

@@ -4,10 +4,12 @@ Its CAML has no generator, updater or attention, which flatters it.
 """
 
 import types
+from functools import partial
 
 import torch
 import torch.nn.functional as F
 from geoopt.manifolds.stereographic import math as stereo
+from torch.fx.experimental.proxy_tensor import make_fx
 
 
 def _norm(p, name, x):
@@ -57,8 +59,23 @@ def _parameters(network, widths, inputs, factors):
     return p
 
 
-def meta_step(plan, shape, device="cpu"):
-    """Returns a function that takes one step like that of our learner with this plan."""
+def _compiled(function, *args, backend):
+    """Records the function first, since the compiler cannot follow geoopt's branches on values."""
+    graph = make_fx(function, _error_on_data_dependent_ops=False)(*args)
+    # Autograd detaches what it saves, and a recording of that would lose second derivatives.
+    for node in graph.graph.find_nodes(op="call_function", target=torch.ops.aten.detach.default):
+        node.replace_all_uses_with(node.args[0])
+    graph.graph.eliminate_dead_code()
+    graph.recompile()
+    return torch.compile(graph, dynamic=False, fullgraph=True, backend=backend)
+
+
+def meta_step(plan, shape, device="cpu", backend=None):
+    """Returns a function that takes one step like that of our learner with this plan.
+
+    With a `backend` of `torch.compile`, the inner step and the query loss are compiled. That has no
+    second derivatives, so the inner gradient is made part of the compiled function's forward pass.
+    """
     settings = types.SimpleNamespace(**plan.settings)
     network, curved = settings.backbone, settings.method == "caml"
     if network == "mlp":
@@ -99,14 +116,23 @@ def meta_step(plan, shape, device="cpu"):
         for _ in range(settings.meta_batch)
     ]
 
+    def descend(p, x, y):
+        grads = torch.autograd.grad(loss(p, x, y), list(p.values()), create_graph=True)
+        return {name: p[name] - 0.01 * grad for name, grad in zip(p, grads, strict=True)}
+
+    inner, outer = descend, loss
+    if backend:
+        compiled = partial(_compiled, backend=backend)
+        inner, outer = compiled(descend, params, *tasks[0][0]), compiled(loss, params, *tasks[0][1])
+
     def step():
         optimizer.zero_grad()
         for support, query in tasks:
             p = params
             for _ in range(settings.inner_steps):
-                grads = torch.autograd.grad(loss(p, *support), list(p.values()), create_graph=True)
-                p = {name: p[name] - 0.01 * grad for name, grad in zip(p, grads, strict=True)}
-            loss(p, *query).backward()
+                p = inner(p, *support)
+            outer(p, *query).backward()
         optimizer.step()
+        return [p.grad for p in params.values()]
 
     return step

@@ -8,6 +8,8 @@ os.environ.setdefault("JAX_PLATFORMS", "cpu")
 import jax
 import pytest
 
+from camml_jax.runs import programs
+
 
 @pytest.fixture
 def float64():
@@ -25,4 +27,5 @@ def private_cache(tmp_path_factory):
 def forget_compiled_code():
     """Thousands of live executables would exhaust the process's memory maps."""
     yield
+    programs.forget()
     jax.clear_caches()

@@ -47,7 +47,7 @@ class Learner(InnerLoop):
 
     optimizer: optax.GradientTransformation
     inner_steps: int = 1
-    multi_step_loss: int | None = None
+    multi_step_loss: Array | int | None = None
     query_objective: Objective | None = None
     chunk: int | None = None
     mesh: Mesh | None = None
@@ -95,8 +95,8 @@ class Learner(InnerLoop):
         self, meta: MetaParams, task: Task, update: Array | int, key: Array | None
     ) -> tuple[Array, PyTree]:
         """Returns `meta_loss`, and the adapted variables whose state the outer loop keeps."""
-        steps = self.inner_steps
-        if not self.multi_step_loss or steps < 2:
+        steps, shift = self.inner_steps, self.multi_step_loss
+        if shift is None or (isinstance(shift, int) and not shift) or steps < 2:
             adapted = self.adapt(meta, task.support, key=key)
             return self.on_query(adapted, task, key)[0], adapted
         path = self.run(
@@ -106,7 +106,7 @@ class Learner(InnerLoop):
             key=key,
             observe=lambda step: self.on_query(step.params, task, key)[0],
         )
-        early = jnp.maximum(1 - update / self.multi_step_loss, 0.03) / steps
+        early = jnp.maximum(1 - update / shift, 0.03) / steps
         loss = early * path.observed[:-1].sum() + (1 - early * (steps - 1)) * path.observed[-1]
         return loss, path.params
 

@@ -12,7 +12,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from camml_jax.nn.curved import Manifold, Rebase, curvatures
-from camml_jax.nn.flat import ConvNorm, max_pool
+from camml_jax.nn.flat import ConvNorm, global_max_pool, max_pool
 
 
 class Features(NamedTuple):
@@ -41,19 +41,24 @@ class MLP(nn.Module):
         manifold: How features are curved, or `None` for a flat network.
         activation: Follows each dense layer, before the features are curved.
         dtype: The precision of the dense layers. The geometry stays in float32.
+        bias_spread: The standard deviation of the first layer's initial biases. Without it, an
+            input of zero has no features.
     """
 
     widths: Sequence[int]
     manifold: Manifold | None = None
     activation: Callable[[Array], Array] = nn.relu
     dtype: Any = None
+    bias_spread: float = 0.0
 
     @nn.compact
     def __call__(self, x: Array) -> Features:
         for layer, (width, rebase) in enumerate(
             zip(self.widths, _rebasers(self.manifold), strict=False)
         ):
-            x = nn.Dense(width, dtype=self.dtype, name=f"dense_{layer}")(x)
+            is_spread = self.bias_spread and not layer
+            bias = nn.initializers.normal(self.bias_spread) if is_spread else nn.initializers.zeros
+            x = nn.Dense(width, dtype=self.dtype, bias_init=bias, name=f"dense_{layer}")(x)
             x, conformal = rebase(self.activation(x).astype(jnp.promote_types(x.dtype, "float32")))
         return Features(x, conformal)
 
@@ -68,17 +73,22 @@ class Conv4(nn.Module):
         width: The channels of each block.
         manifold: How features are curved, or `None` for a flat network.
         dtype: The precision of the convolutions. The geometry stays in float32.
+        last_width: If set, the last block has this many channels and keeps each one's maximum, so
+            the features are `[n, 1, 1, last_width]`. CAML's released network has 1,600.
     """
 
     width: int = 64
     manifold: Manifold | None = None
     dtype: Any = None
+    last_width: int = 0
 
     @nn.compact
     def __call__(self, x: Array, weights: Array | None = None) -> Features:
         for layer, rebase in zip(range(4), _rebasers(self.manifold), strict=False):
-            block = ConvNorm(self.width, pool=True, dtype=self.dtype, name=f"conv_{layer}")
-            x, conformal = rebase(nn.relu(block(x, weights)))
+            is_wide = layer == 3 and self.last_width
+            width = self.last_width if is_wide else self.width
+            x = ConvNorm(width, pool=True, dtype=self.dtype, name=f"conv_{layer}")(x, weights)
+            x, conformal = rebase(nn.relu(global_max_pool(x) if is_wide else x))
         return Features(x, conformal)
 
 

@@ -41,6 +41,16 @@ def _max_pool_jvp(primals: tuple[Array], tangents: tuple[Array]) -> tuple[Array,
     return pooled, route(winner.astype(jnp.int8), tangents[0])
 
 
+def global_max_pool(images: Array) -> Array:
+    """Takes each channel's maximum, as `[n, 1, 1, channels]`. Ties go to the first.
+
+    The derivative of `jnp.max` is NaN wherever XLA computes its operand twice and rounds it apart.
+    """
+    pixels = jax.lax.collapse(images, 1, 3)
+    is_winner = jnp.arange(pixels.shape[1])[:, None] == pixels.argmax(1, keepdims=True)
+    return jnp.where(is_winner, pixels, 0).sum(1)[:, None, None]
+
+
 def moments(features: Array, weights: Array | None) -> tuple[Array, Array]:
     """Each channel's mean and variance over the first `len(weights)` images, or over all."""
     weights = jnp.ones(len(features)) if weights is None else weights

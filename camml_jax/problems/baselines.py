@@ -13,7 +13,8 @@ from jax.typing import ArrayLike
 from camml_jax.meta import Task
 from camml_jax.problems.classifier import balanced_scores
 
-_MOST_POINTS = 1024  # of a support set, whose solve is cubic
+MOST_POINTS = 1024  # of a support set, whose solve is cubic
+PICTURE_REACH, PICTURE_NOISE, PICTURE_MEAN = 0.4, 0.01, 0.5
 
 
 def unit(x: ArrayLike) -> Array:
@@ -36,22 +37,28 @@ def nearest_mean_of_pixels(task: Task) -> Array:
 
 
 def _gaussian_process(task: Task, kernel: Callable, noise: float, mean: float) -> Array:
-    """Returns the squared error of the posterior mean, for a kernel of the distance."""
-    known, values = (array[:_MOST_POINTS] for array in task.support)
-
-    def covariance(points: Array) -> Array:
-        return kernel(jnp.linalg.norm(points[:, None] - known, axis=-1))
-
-    weights = linalg.solve(covariance(known) + noise * jnp.eye(len(known)), values - mean)
-    predictions = mean + jnp.matmul(covariance(task.query.inputs), weights, precision="highest")
+    """Returns the squared error of the posterior mean, for a kernel of two sets of points."""
+    known, values = (array[:MOST_POINTS] for array in task.support)
+    weights = linalg.solve(kernel(known, known) + noise * jnp.eye(len(known)), values - mean)
+    predictions = mean + jnp.matmul(kernel(task.query.inputs, known), weights, precision="highest")
     return jnp.square(predictions - task.query.targets).mean()
+
+
+def _distances(a: Array, b: Array) -> Array:
+    return jnp.linalg.norm(a[:, None] - b, axis=-1)
+
+
+def picture_kernel(a: Array, b: Array, reach: float = PICTURE_REACH) -> Array:
+    return 0.3 + jnp.exp(-_distances(a, b) / reach)
 
 
 def smooth_curve(task: Task) -> Array:
     """A Gaussian process for curves, which does not know that they are sine waves."""
-    return _gaussian_process(task, lambda d: jnp.exp(-0.5 * (d / 1.75) ** 2), noise=1e-4, mean=0)
+    return _gaussian_process(
+        task, lambda a, b: jnp.exp(-0.5 * (_distances(a, b) / 1.75) ** 2), noise=1e-4, mean=0
+    )
 
 
 def smooth_picture(task: Task) -> Array:
     """A Gaussian process for the colours of an image, around a level of its own."""
-    return _gaussian_process(task, lambda d: 0.3 + jnp.exp(-d / 0.4), noise=0.01, mean=0.5)
+    return _gaussian_process(task, picture_kernel, PICTURE_NOISE, PICTURE_MEAN)

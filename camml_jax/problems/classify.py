@@ -39,6 +39,7 @@ _EMBEDDINGS = "embeddings"
 _PRETRAINS = Needs("--pretrain_steps", lambda plan: plan.problem.pretrain_steps)
 _TRAINS_BACKBONE = Needs("a backbone that is trained", lambda plan: not plan.problem.is_frozen)
 _CONVOLUTIONS = Needs("conv4 or resnet12", lambda plan: plan.problem.backbone in _NETWORKS)
+_CONV4 = Needs("conv4", lambda plan: plan.problem.backbone == "conv4")
 _READS_IMAGES = Needs("images", lambda plan: plan.problem.backbone != _EMBEDDINGS)
 _HAS_HEAD = Needs(
     "inner steps and a backbone that is trained",
@@ -62,9 +63,11 @@ class Classify(WithBackbone):
         image_size: The side of the images. 0 keeps a common one up to 84, and is otherwise 84.
         flip: Mirror training images at random.
         crop: Shift training images at random.
+        jitter: Change training images' saturation, contrast and brightness at random.
         rotations: Add each training class's quarter turns as new classes.
         width: The channels of Conv-4, or of ResNet-12's first block. On frozen features, the rank
             of the learned metric.
+        last_width: If set, Conv-4's last block has this many channels, and keeps their maxima.
         head: Where class vectors start, as in `nn.AttentionHead`.
         attention: Weigh the factors' inner products by attention.
         transductive: Normalise queries by their own batch, as the papers do.
@@ -85,11 +88,19 @@ class Classify(WithBackbone):
     )
     flip: bool = option(False, "Mirror training images at random.", needs=_TRAINS_BACKBONE)
     crop: bool = option(False, "Shift training images at random.", needs=_TRAINS_BACKBONE)
+    jitter: bool = option(False, "Recolour training images at random.", needs=_TRAINS_BACKBONE)
     rotations: bool = option(
         False, "Add each training class's quarter turns as new classes.", needs=_TRAINS_BACKBONE
     )
     width: int = option(
         64, "Channels of the first block, or a frozen metric's rank.", 1, 2048, needs=BUILT_IN
+    )
+    last_width: int = option(
+        0,
+        "Channels of a last block that keeps their maxima; 0 for a plain one.",
+        0,
+        8192,
+        needs=_CONV4,
     )
     head: str = option(
         "prototypes",
@@ -191,15 +202,16 @@ class Classify(WithBackbone):
     def episodes(self, split: str, found: cache.ImageSet) -> tasks.Episodes:
         """Returns the tasks of one split's images."""
         sampler, training = self.sampler(split, found.labels, found.names), split == "train"
-        flip, crop = training and self.flip, training and self.crop
-        return tasks.ImageEpisodes.of(found.images, sampler, flip, crop)
+        changes = (self.flip, self.crop, self.jitter) if training else ()
+        return tasks.ImageEpisodes.of(found.images, sampler, *changes)
 
     def _data(self, splits: Mapping[str, cache.ImageSet], episodes: Mapping) -> Data:
         shape = next(iter(splits.values())).images.shape[1:]
         classes = {name: by_class(s.labels, s.names, s.digests) for name, s in splits.items()}
         notes = {"normalisation": "transductive" if self.transductive else "inductive"}
         if not self.has_own_backbone:
-            notes["backbone"] = f"{self.backbone} x {self.width}"
+            last = f", then {self.last_width}" if self.last_width else ""
+            notes["backbone"] = f"{self.backbone} x {self.width}{last}"
         untrained = {"nearest mean of pixels": baselines.nearest_mean_of_pixels}
         return Data(episodes, shape, classes, self.data, notes, untrained)
 
@@ -219,8 +231,13 @@ class Classify(WithBackbone):
             raise ValueError(
                 f"four poolings need images of at least 16x16, not {shape[0]}x{shape[1]}"
             )
-        network, chunk = (nn.Conv4, 16) if self.backbone == "conv4" else (nn.ResNet12, 1)
-        model = nn.Classifier(network(self.width, manifold, method.dtype), head)
+        if self.backbone == "conv4":
+            model = nn.Classifier(
+                nn.Conv4(self.width, manifold, method.dtype, self.last_width), head
+            )
+        else:
+            model = nn.Classifier(nn.ResNet12(self.width, manifold, method.dtype), head)
+        chunk = 16 if self.backbone == "conv4" else 1
         statistics: Any = "batch" if self.transductive else "support"
         return classifier.recipe(plan, model, example, statistics, chunk)
 

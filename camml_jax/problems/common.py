@@ -68,11 +68,13 @@ class WithBackbone(Problem):
     def own_backbone(self, manifold: nn.Manifold | None) -> nn.OwnBackbone:
         return nn.OwnBackbone(recipes.own_code(self.backbone), manifold)
 
-    def mlp(self, method: Method, width: int, depth: int) -> Any:
+    def mlp(self, method: Method, width: int, depth: int, bias_spread: float = 0.0) -> Any:
         """Returns dense layers, or the user's backbone in their place."""
         if self.has_own_backbone:
             return self.own_backbone(method.manifold)
-        return nn.MLP((width,) * depth, method.manifold, dtype=method.dtype)
+        return nn.MLP(
+            (width,) * depth, method.manifold, dtype=method.dtype, bias_spread=bias_spread
+        )
 
     def gap_layers(self, built_in: str) -> str:
         return "backbone.*kernel$" if self.has_own_backbone else built_in

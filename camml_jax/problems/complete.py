@@ -9,7 +9,7 @@ from etils import epy
 
 from camml_jax.problems.common import BUILT_IN, WithBackbone, data_option
 from camml_jax.runs.method import Method
-from camml_jax.runs.options import option
+from camml_jax.runs.options import DEFAULT, option
 from camml_jax.runs.plan import Plan
 from camml_jax.runs.problem import Data
 from camml_jax.runs.supervised import Supervised, example_shape
@@ -17,7 +17,7 @@ from camml_jax.runs.supervised import Supervised, example_shape
 with epy.lazy_imports():  # so that `--help` and bad flags are answered at once
     from camml_jax import nn, tasks
     from camml_jax.data import cache, images
-    from camml_jax.problems import baselines
+    from camml_jax.problems import baselines, smoothing
     from camml_jax.runs import recipes
 
 
@@ -32,6 +32,8 @@ class Complete(WithBackbone, Supervised):
         queries: Query pixels in training. Tests use the whole image.
         ordered: Take the support pixels in reading order, not at random.
         image_size: The side of the images, after resizing.
+        smooth: Start as a Gaussian process through the support, and learn to correct it. Without
+            this the network reads coordinates alone, as in the CAML paper.
         width: The width of the hidden layers.
         depth: Their number.
     """
@@ -45,11 +47,14 @@ class Complete(WithBackbone, Supervised):
     )
     ordered: bool = option(False, "Take the support in reading order.", may_change="in a test")
     image_size: int = option(32, "Side of the images, after resizing.", 2, 512)
+    smooth: bool = option(
+        False, "Start as a Gaussian process, and learn to correct it.", tuned=True
+    )
     width: int = option(128, "Width of the hidden layers.", 1, 8192, needs=BUILT_IN)
     depth: int = option(5, "Hidden layers.", 1, 64, needs=BUILT_IN)
 
     def defaults(self, method: Method) -> dict[str, Any]:
-        return {
+        chosen: dict[str, Any] = {
             "steps": 2000,
             "meta_batch": 25,
             "eval_inner_steps": 5,
@@ -60,6 +65,15 @@ class Complete(WithBackbone, Supervised):
             "multi_step_loss": False,
             "gap_layers": self.gap_layers("dense_[1-9].*kernel$"),
         }
+        # A user's own backbone expects coordinates.
+        if self.smooth is True or (self.smooth is DEFAULT and not self.has_own_backbone):
+            chosen |= {
+                "smooth": True,
+                "validate_start": True,
+                "inner_steps": 1,
+                "eval_inner_steps": 1,
+            }
+        return chosen
 
     def read(self) -> Data:
         side, pixels = self.image_size, self.image_size**2
@@ -76,8 +90,14 @@ class Complete(WithBackbone, Supervised):
         untrained = {"Gaussian process": baselines.smooth_picture}
         return Data(episodes, shape, digests, self.data, baselines=untrained)
 
-    def model(self, method: Method, shape: Any) -> nn.Regressor:
-        return nn.Regressor(self.mlp(method, self.width, self.depth), *shape.targets.shape)
+    def model(self, method: Method, shape: Any) -> Any:
+        network = smoothing.Corrector if self.smooth else nn.Regressor
+        return network(self.mlp(method, self.width, self.depth), *shape.targets.shape)
 
     def recipe(self, plan: Plan, shape: Any) -> recipes.Recipe:
-        return super().recipe(plan.replace(chunk=recipes.chunk(plan) or 0), shape)
+        plan = plan.replace(chunk=recipes.chunk(plan) or 0)
+        if not self.smooth:
+            return super().recipe(plan, shape)
+        (channels,) = self.target_shape(shape)
+        inputs = f"float32[{smoothing.width(channels or 0)}]"
+        return smoothing.from_places(super().recipe(plan, shape | {"inputs": inputs}))

@@ -25,8 +25,8 @@ _BATCH = 128
 _SMOOTHING = 0.1
 # All that the flat backbone depends on, so that every method can share the result.
 _KEPT = (
-    "data", "split_seed", "image_size", "flip", "crop",
-    "backbone", "width", "ways", "queries", "pretrain_steps",
+    "data", "split_seed", "image_size", "flip", "crop", "jitter", "rotations",
+    "backbone", "width", "last_width", "ways", "queries", "pretrain_steps",
 )  # fmt: skip
 
 
@@ -49,6 +49,8 @@ class Pretraining(Classify):
             max(_BATCH // jax.device_count(), 2),
             self.flip,
             self.crop,
+            self.jitter,
+            self.rotations,
         )
 
     def read(self) -> Data:
@@ -58,6 +60,7 @@ class Pretraining(Classify):
     def recipe(self, plan: Plan, shape: Any) -> recipes.Recipe:
         """`shape` is an image's, followed by the number of training classes."""
         *shape, classes = shape
+        classes *= 4 if self.rotations else 1
         few_shot, linear = super().recipe(plan, shape), flax.linen.Dense(classes)
         model = meta.FlaxModel(few_shot.model)
 

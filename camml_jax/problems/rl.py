@@ -18,10 +18,13 @@ from camml_jax.runs.problem import Data, Metric
 with epy.lazy_imports():  # so that `--help` and bad flags are answered at once
     import jax.numpy as jnp
 
-    from camml_jax import rl
+    from camml_jax import meta, rl
+    from camml_jax.meta import trees
     from camml_jax.runs import recipes
 
 _NAVIGATION = "navigation", "navigation_squared"
+_NOISE = "(^|/)log_std$"
+_BIAS_SPREAD = 0.3  # navigation starts at the origin, where zero biases would leave no features
 _ROBOT = Needs("a robot", lambda plan: plan.problem.env not in _NAVIGATION)
 _PROMP = Needs("--objective=promp", lambda plan: plan.problem.objective == "promp")
 _TRPO = Needs("--objective=trpo", lambda plan: plan.problem.objective == "trpo")
@@ -39,6 +42,8 @@ class Reinforcement(WithBackbone):
         horizon: Steps in an episode.
         discount: The discount factor.
         gae_lambda: The mixing factor of generalised advantage estimation.
+        step_decay: Each inner step of the policy's mean shrinks by this.
+        noise_gain: Multiplies the inner steps of its log standard deviation.
         objective: The outer objective, `promp` or `trpo`.
         estimator: A key of `rl.ESTIMATORS`. `auto` takes `plain` for TRPO and `lvc` for ProMP.
         epochs: ProMP's Adam steps on each batch of rollouts.
@@ -63,6 +68,10 @@ class Reinforcement(WithBackbone):
     horizon: int = option(100, "Steps in an episode.", 2, 10_000)
     discount: float = option(0.95, "Discount factor.", high=1, tuned=True)
     gae_lambda: float = option(1.0, "Mixing factor of generalised advantage estimation.", high=1)
+    step_decay: float = option(
+        1.0, "Each inner step of the policy's mean shrinks by this.", high=1, tuned=True
+    )
+    noise_gain: float = option(1.0, "Multiplies the inner steps of the policy's noise.", tuned=True)
     objective: str = option("promp", "The outer objective.", of=("promp", "trpo"))
     estimator: str = option(
         "auto",
@@ -94,15 +103,18 @@ class Reinforcement(WithBackbone):
         if self.env in _NAVIGATION:
             is_plain_maml = method.base is Base.MAML and not method.rules
             chosen |= {
-                "steps": 500,
+                "steps": 300,
+                "inner_steps": 3,
                 "epochs": 1,  # its rollouts cost almost nothing, so each update takes fresh ones
                 "meta_batch": 5,
                 "rollouts": 20,
-                "discount": 0.9,
-                "inner_rate": 0.1 if is_plain_maml else 0.15,
+                "discount": 0.85,
+                "inner_rate": 0.25 if is_plain_maml else 0.16,
+                "inner_clip": 3.0,
+                "step_decay": 0.33,
+                "noise_gain": 12.0 if is_plain_maml else 18.0,
                 "outer_rate": 3e-3,
-                "extra_step_scale": 0.5,
-                "extra_step_decay": 0.6,
+                "extra_step_scale": 1.0,
                 "val_tasks": 60,
             }
         return chosen
@@ -138,12 +150,18 @@ class Reinforcement(WithBackbone):
 
     def recipe(self, plan: Plan, shape: Any) -> recipes.Recipe:
         family, is_trpo = self._family(), self.objective == "trpo"
-        backbone = self.mlp(plan.method, self.width, self.depth)
+        backbone = self.mlp(plan.method, self.width, self.depth, _BIAS_SPREAD)
         policy = rl.GaussianPolicy(backbone, family.env.action_size)
         estimator = self.estimator
         if estimator == "auto":
             estimator = "plain" if is_trpo else "lvc"
         every_epoch = plan.replace(steps=plan.schedule.steps * self.epochs)
+        # Standardised advantages do not shrink near an optimum, so the steps themselves must.
+        rule = recipes.inner_rule(
+            plan,
+            decay=meta.only(trees.excluding(_NOISE), meta.scale_after(0, 1.0, self.step_decay)),
+            noise=meta.only(_NOISE, meta.scale_after(0, self.noise_gain)),
+        )
         learner = rl.PolicyLearner(
             rl.policy_objective(policy, rl.ESTIMATORS[estimator]),
             policy=policy,
@@ -155,6 +173,6 @@ class Reinforcement(WithBackbone):
             gae_lambda=self.gae_lambda,
             epochs=self.epochs,
             max_kl=self.max_kl,
-            **recipes.inner_loop(plan.replace(chunk=recipes.chunk(plan) or 0)),
+            **recipes.inner_loop(plan.replace(chunk=recipes.chunk(plan) or 0)) | {"rule": rule},
         )
         return recipes.Recipe(policy, learner, learner.init)

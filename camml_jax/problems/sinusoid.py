@@ -28,6 +28,7 @@ class Sinusoid(WithBackbone, Supervised):
         backbone: `mlp`, or a function that returns a Flax module, as `nn.OwnBackbone` takes.
         shots: Support points.
         queries: Query points in training. Tests use 100, evenly spaced.
+        fixed_frequency: Hold `ω` at 1, as MAML's paper does. Otherwise it is from 0.8 to 1.2.
         width: The width of the hidden layers.
         depth: Their number.
     """
@@ -37,6 +38,9 @@ class Sinusoid(WithBackbone, Supervised):
     shots: int = option(5, "Support points.", 1, 10**5, may_change="in a test")
     queries: int = option(
         10, "Query points in training. Tests use 100.", 1, 10**5, may_change="in a test"
+    )
+    fixed_frequency: bool = option(
+        False, "Use MAML's waves, which all have one frequency.", may_change="in a test"
     )
     width: int = option(40, "Width of the hidden layers.", 1, 8192, needs=BUILT_IN)
     depth: int = option(2, "Hidden layers.", 1, 64, needs=BUILT_IN)
@@ -68,9 +72,9 @@ class Sinusoid(WithBackbone, Supervised):
         )
 
     def episodes(self, split: str) -> tasks.Episodes:
-        if split == "train":
-            return tasks.Sinusoids(self.shots, self.queries)
-        return tasks.Sinusoids(self.shots, _TEST_POINTS, grid=True)
+        held_out = split != "train"
+        queries = _TEST_POINTS if held_out else self.queries
+        return tasks.Sinusoids(self.shots, queries, held_out, self.fixed_frequency)
 
     def model(self, method: Method, shape: Any) -> nn.Regressor:
         return nn.Regressor(self.mlp(method, self.width, self.depth))

@@ -24,7 +24,7 @@ from camml_jax.runs import workdir as folders
 from camml_jax.runs.method import Method
 from camml_jax.runs.plan import Plan
 from camml_jax.runs.problem import Data, Problem
-from camml_jax.runs.recipes import Recipe
+from camml_jax.runs.programs import Programs
 from camml_jax.runs.schedule import Schedule
 from camml_jax.runs.trained import Trained
 
@@ -32,7 +32,7 @@ from camml_jax.runs.trained import Trained
 @dataclasses.dataclass(frozen=True)
 class _Finished:
     data: Data
-    recipe: Recipe
+    programs: Programs
     progress: training.Progress
     notes: dict[str, Any]
 
@@ -81,11 +81,13 @@ def fit(
     data = None if eval_only else _read(plan)
     with _held(path):
         run = _reopened(plan, path) if data is None else _trained(plan, data, path)
-        found = results.test(plan, run.data, run.recipe, run.progress, run.notes)
+        found = results.test(plan, run.data, run.programs, run.progress, run.notes)
         found["flags"] |= labels or {}
         if runtime.is_first_host():
             records.write_results(path, found)
-    return Trained(plan, run.notes["shape"], run.recipe, run.progress.best, found, run.data)
+    return Trained(
+        plan, run.notes["shape"], run.programs.recipe, run.progress.best, found, run.data
+    )
 
 
 def train(plan: Plan, workdir: Path) -> Trained:
@@ -93,7 +95,7 @@ def train(plan: Plan, workdir: Path) -> Trained:
     data = _read(plan)
     with _held(workdir, wait=True):
         run = _trained(plan, data, workdir)
-    return Trained(plan, data.shape, run.recipe, run.progress.best)
+    return Trained(plan, data.shape, run.programs.recipe, run.progress.best)
 
 
 def _held(path: Path, wait: bool = False) -> contextlib.AbstractContextManager:
@@ -127,23 +129,23 @@ def _trained(plan: Plan, data: Data, workdir: Path) -> _Finished:
         split = continuing.split_to_resume(plan, data, checkpoint, workdir)
         notes = checkpoint.notes | {"split": split}
         # The schedules keep the length that they had at the first launch.
-        recipe = plan.problem.recipe(plan.replace(steps=notes["settings"]["steps"]), data.shape)
-        progress = training.restored(checkpoint, recipe)
+        programs = Programs(plan.replace(steps=notes["settings"]["steps"]), data.shape)
+        progress = training.restored(checkpoint, programs.recipe)
     else:
         plan.refuse_choices(data.idle)
         split = splits.record(data)
         continuing.refuse_overlap(split, data)
         kind, settings = plan.problem.kind, plan.settings
         notes = {"kind": kind, "settings": settings, "shape": data.shape, "split": split}
-        recipe = plan.problem.recipe(plan, data.shape)
-        progress = training.fresh(plan, recipe, workdir)
+        programs = Programs(plan, data.shape)
+        progress = training.fresh(plan, programs.recipe, workdir)
     runtime.agreed(0)  # every host has read the workdir before the first one writes to it
     step, steps = int(progress.state.step), plan.schedule.steps
     if step > steps:
         raise ValueError(f"{workdir} has taken {step} steps, more than --steps={steps}")
     if step < steps or not checkpoint:
-        progress, notes = training.train(plan, data, recipe, progress, notes, workdir)
-    return _Finished(data, recipe, progress, notes)
+        progress, notes = training.train(plan, data, programs, progress, notes, workdir)
+    return _Finished(data, programs, progress, notes)
 
 
 def _reopened(plan: Plan, workdir: Path) -> _Finished:
@@ -156,5 +158,6 @@ def _reopened(plan: Plan, workdir: Path) -> _Finished:
     trained = plan.replace(**{k: v for k, v in notes["settings"].items() if now.get(k, v) != v})
     data = _require(plan.problem.read_test(trained.problem, notes["shape"]), "test")
     split = continuing.split_to_test(trained, data, checkpoint, workdir)
-    recipe = plan.problem.recipe(plan, notes["shape"])
-    return _Finished(data, recipe, training.restored(checkpoint, recipe), notes | {"split": split})
+    programs = Programs(plan, notes["shape"])
+    progress = training.restored(checkpoint, programs.recipe)
+    return _Finished(data, programs, progress, notes | {"split": split})

@@ -8,14 +8,16 @@ import numpy as np
 from jax import Array, lax
 
 from camml_jax import meta
-from camml_jax.runs import runtime
-from camml_jax.runs.recipes import MetaLearner
+from camml_jax.runs.plan import Plan
+from camml_jax.runs.programs import Program, Programs
+from camml_jax.runs.recipes import Recipe
 from camml_jax.tasks.episodes import Episodes, task_keys
 
 # Validation and test tasks do not depend on the seed, so any two runs can be paired.
 _TASK_SEEDS = {"val": 2**31 - 2, "test": 2**31 - 1}
 _NOISE_SEED = 2**31 - 3
 _EVALUATED_AT_ONCE = 100
+_PADDING = 0.05  # of the tasks, that may be scored only to fill a round
 
 
 def held_out(episodes: Episodes, split: str, start: int, stop: int) -> Any:
@@ -34,45 +36,63 @@ def _draw(episodes: Episodes, staged: Any) -> Any:
     return jax.vmap(episodes.draw)(staged)
 
 
+def _score(
+    recipe: Recipe, params: meta.MetaParams, tasks: Any, numbers: Array, **how: Any
+) -> dict[str, Array]:
+    keys = task_keys(jax.random.key(_NOISE_SEED), numbers)
+    return recipe.learner.evaluate(params, tasks, how["steps"], every_step=how["every"], key=keys)
+
+
+def _round_size(counts: list[int], most: int) -> int:
+    """The most tasks at once that divide among the devices, and nearly into every count."""
+    devices = jax.device_count()
+    sizes = range(devices, most + 1, devices)
+    fitting = (n for n in sizes if all(-count % n <= _PADDING * sum(counts) for count in counts))
+    return max(fitting, default=devices)
+
+
 class HeldOut:
-    """The first `count` tasks of a split, or all of them if it has fewer, in equal rounds."""
+    """The validation or test tasks of a plan, or all of them if there are fewer, in equal rounds.
 
-    def __init__(self, episodes: Episodes, split: str, count: int) -> None:
-        self._episodes, self._split = episodes, split
-        self.count = min(count, episodes.total or count)
-        rounds = -(-self.count // min(_EVALUATED_AT_ONCE, episodes.lookahead))
-        self._size = -(-self.count // (rounds * jax.device_count())) * jax.device_count()
+    Both splits take rounds of one size, so that one program can score them.
+    """
 
-    def _rounds(self) -> Iterator[tuple[Episodes, Any, np.ndarray]]:
-        for start in range(0, self.count, self._size):
-            staged = held_out(self._episodes, self._split, start, start + self._size)
-            yield self._episodes, staged, np.arange(start, start + self._size)
+    def __init__(self, plan: Plan, episodes: Episodes, split: str) -> None:
+        self._episodes, self._split, schedule = episodes, split, plan.schedule
+        counts = {"val": schedule.val_tasks, "test": schedule.eval_tasks}
+        self.count = min(counts[split], episodes.total or counts[split])
+        most = min(_EVALUATED_AT_ONCE, episodes.lookahead)
+        self._size = _round_size([self.count] if episodes.total else [*counts.values()], most)
 
-    def _joined(self, function: Callable, *leading: Any) -> Any:
-        parts = [jax.device_get(function(*leading, *arguments)) for arguments in self._rounds()]
-        return jax.tree.map(lambda *xs: np.concatenate(xs)[: self.count].astype(float), *parts)
+    def _round(self, start: int) -> tuple[Any, np.ndarray]:
+        staged = held_out(self._episodes, self._split, start, start + self._size)
+        return _draw(self._episodes, staged), np.arange(start, start + self._size)
 
-    def evaluator(
-        self, learner: MetaLearner, params: meta.MetaParams, steps: int
-    ) -> Callable[[meta.MetaParams], dict[str, np.ndarray]]:
-        """Compiles a function from parameters like `params` to scores `[count, columns]`.
+    def _rounds(self) -> Iterator[tuple[Any, np.ndarray]]:
+        return map(self._round, range(0, self.count, self._size))
 
-        Test tasks are scored after every inner step, and validation tasks after the last.
-        """
+    def first(self) -> Any:
+        """Returns the first task, as a batch of one."""
+        return jax.tree.map(lambda x: x[:1], self._round(0)[0])
 
-        def score(params: meta.MetaParams, episodes: Episodes, staged: Any, numbers: Array) -> Any:
-            tasks, keys = _draw(episodes, staged), task_keys(jax.random.key(_NOISE_SEED), numbers)
-            return learner.evaluate(
-                params, tasks, steps, every_step=self._split == "test", key=keys
-            )
+    def evaluator(self, programs: Programs, params: meta.MetaParams) -> Program:
+        """Starts to compile what `evaluate` needs, for parameters like these."""
+        schedule, steps = programs.plan.schedule, programs.plan.method.eval_steps
+        # Validation needs only the last step's score. It shares the test's program, which gives
+        # them all, unless the others would cost much beside the training in between.
+        is_cheap = 2 * schedule.val_tasks * steps <= schedule.eval_every * schedule.meta_batch
+        how = {"steps": steps, "every": self._split == "test" or is_cheap}
+        return programs.of(_score, jax.device_get(params), *self._round(0), **how)
 
-        program, _ = runtime.compiled(score, jax.device_get(params), *next(self._rounds()))
-        return lambda params: self._joined(program, jax.device_get(params))
+    def evaluate(self, evaluator: Program, params: meta.MetaParams) -> dict[str, np.ndarray]:
+        """Returns scores `[count, columns]`. The last column is after the last inner step."""
+        params = jax.device_get(params)
+        return self._joined(lambda tasks, numbers: evaluator(params, tasks, numbers))
 
     def scores(self, baseline: Callable[[Any], Array]) -> np.ndarray:
         """Returns `[count]` scores of a function of one task."""
+        return self._joined(jax.jit(lambda tasks, numbers: lax.map(baseline, tasks)))
 
-        def score(episodes: Episodes, staged: Any, numbers: Array) -> Array:
-            return lax.map(lambda one: baseline(episodes.draw(one)), staged)
-
-        return self._joined(jax.jit(score))
+    def _joined(self, function: Callable) -> Any:
+        parts = [jax.device_get(function(*arguments)) for arguments in self._rounds()]
+        return jax.tree.map(lambda *xs: np.concatenate(xs)[: self.count].astype(float), *parts)

@@ -97,8 +97,8 @@ def _own_rule(plan: Plan) -> meta.Rule:
     return rule._replace(update=update)
 
 
-def inner_rule(plan: Plan) -> meta.Rule:
-    """Chains the method's rules by name, so that stored arrays do not depend on their order."""
+def inner_rule(plan: Plan, **last: meta.Rule) -> meta.Rule:
+    """Chains the method's rules, then `last`, by name: stored arrays do not depend on the order."""
     method = plan.method
     rules = {name: RULES[name](method) for name in method.rules}
     rules["step"] = _own_rule(plan) if method.rule else meta.sgd(method.inner_rate)
@@ -116,7 +116,7 @@ def inner_rule(plan: Plan) -> meta.Rule:
     if method.inner_clip:
         rules = {"clip": meta.clip(method.inner_clip)} | rules
     later = meta.scale_after(method.inner_steps, method.extra_step_scale, method.extra_step_decay)
-    return meta.named_chain(**rules, extra_steps=later)
+    return meta.named_chain(**rules, extra_steps=later, **last)
 
 
 def inner_loop(plan: Plan, **initialisers: meta.Initialiser) -> dict[str, Any]:
@@ -145,7 +145,7 @@ def optimizer(plan: Plan) -> optax.GradientTransformation:
 
     schedule = plan.schedule
     floor = 0.01 if schedule.cosine else 1.0
-    annealing = optax.cosine_decay_schedule(1.0, max(schedule.steps, 1), floor)
+    cosine, length = optax.cosine_decay_schedule(1.0, 1, floor), jnp.maximum(schedule.steps, 1)
     scales, others = where(meta.GAP_SCALES), where(f"^(?!.*{meta.GAP_SCALES})")
     return optax.named_chain(
         ("clip", optax.clip_by_global_norm(schedule.outer_clip or jnp.inf)),
@@ -153,7 +153,7 @@ def optimizer(plan: Plan) -> optax.GradientTransformation:
         ("decay", optax.add_decayed_weights(schedule.weight_decay, where("^model/.*kernel$"))),
         ("gap_rate", optax.masked(optax.scale(-plan.method.gap_rate), scales)),
         ("rate", optax.masked(optax.scale(-schedule.outer_rate), others)),
-        ("annealing", optax.scale_by_schedule(annealing)),
+        ("annealing", optax.scale_by_schedule(lambda count: cosine(count / length))),
     )
 
 
@@ -178,7 +178,7 @@ def learner(
     composed = meta.Learner(
         objective,
         optimizer=optimizer(plan),
-        multi_step_loss=max(schedule.steps // 2, 1) if schedule.multi_step_loss else None,
+        multi_step_loss=jnp.maximum(schedule.steps // 2, 1) if schedule.multi_step_loss else None,
         **inner_loop(plan, **initialisers or {}),
     )
     return dataclasses.replace(composed, **fields)

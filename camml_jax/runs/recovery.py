@@ -11,7 +11,7 @@ from camml_jax.runs import checkpoints, records, splits, training
 from camml_jax.runs.evaluation import HeldOut
 from camml_jax.runs.plan import Plan
 from camml_jax.runs.problem import Data
-from camml_jax.runs.recipes import Recipe
+from camml_jax.runs.programs import Programs
 
 _log = logging.getLogger(__name__)
 _ROUNDING = 0.003  # how far a score may move between versions and devices
@@ -26,12 +26,12 @@ def recovered(
     if not data.classes:
         return splits.record(data)
     notes = checkpoint.notes
-    recipe = plan.problem.recipe(plan, notes["shape"])
-    best = checkpoint.fill(training.template(recipe).params, "best")
+    programs = Programs(plan, notes["shape"])
+    best = checkpoint.fill(training.template(programs.recipe).params, "best")
     if tested := _test_scores(plan, notes, workdir):
-        agrees = _tests_alike(plan, data, recipe, best, tested)
+        agrees = _tests_alike(programs, data, best, tested)
     elif "validation" in notes:
-        now = training.validator(plan, data, recipe, best)(best)
+        now = training.validator(programs, data, best)(best)
         agrees = math.isclose(now, notes["validation"], rel_tol=_ROUNDING)
     else:
         agrees = True
@@ -62,9 +62,10 @@ def _test_scores(plan: Plan, notes: dict, workdir: Path) -> list[float] | None:
 
 
 def _tests_alike(
-    plan: Plan, data: Data, recipe: Recipe, best: meta.MetaParams, before: list[float]
+    programs: Programs, data: Data, best: meta.MetaParams, before: list[float]
 ) -> bool:
-    held_out = HeldOut(data.episodes["test"], "test", min(len(before), _REPLAYED_TASKS))
-    columns = held_out.evaluator(recipe.learner, best, plan.method.eval_steps)(best)
+    plan = programs.plan.replace(eval_tasks=min(len(before), _REPLAYED_TASKS))
+    held_out = HeldOut(plan, data.episodes["test"], "test")
+    columns = held_out.evaluate(held_out.evaluator(programs, best), best)
     now = columns[plan.problem.metric.name][:, -1]
     return bool(np.isclose(now, before[: len(now)], rtol=_ROUNDING).mean() >= _AGREEING)

@@ -9,7 +9,7 @@ import numpy as np
 from camml_jax.runs import evaluation, records, runtime, splits, training
 from camml_jax.runs.plan import Plan
 from camml_jax.runs.problem import Data
-from camml_jax.runs.recipes import Recipe
+from camml_jax.runs.programs import Programs
 from camml_jax.runs.scores import interval
 
 _log = logging.getLogger(__name__)
@@ -17,14 +17,13 @@ _TRAINING_NOTES = "validation", "best_step", "seconds_per_step", "compile_second
 
 
 def test(
-    plan: Plan, data: Data, recipe: Recipe, progress: training.Progress, notes: dict[str, Any]
+    plan: Plan, data: Data, programs: Programs, progress: training.Progress, notes: dict[str, Any]
 ) -> dict[str, Any]:
     """Scores the parameters that validated best on the test tasks."""
     metric, episodes = plan.problem.metric, data.episodes["test"]
-    held_out = evaluation.HeldOut(episodes, "test", plan.schedule.eval_tasks)
+    held_out = evaluation.HeldOut(plan, episodes, "test")
     _log.info("Testing on %d tasks.", held_out.count)
-    evaluate = held_out.evaluator(recipe.learner, progress.best, plan.method.eval_steps)
-    columns = evaluate(progress.best)
+    columns = held_out.evaluate(held_out.evaluator(programs, progress.best), progress.best)
     if broken := np.count_nonzero(~np.isfinite(columns["loss"]).all(1)):
         raise FloatingPointError(
             f"adaptation diverged on {broken} of {held_out.count} test tasks, so there is "
@@ -58,7 +57,7 @@ def test(
         "flags": plan.settings,
         "trained_on": notes["settings"].get("data"),
         **runtime.describe(),
-        **_provenance(data, notes.get("split")),
+        **_provenance(data, held_out.first(), notes.get("split")),
         "scores": final.tolist(),
     }
 
@@ -66,7 +65,7 @@ def test(
 def _baselines(plan: Plan, data: Data) -> dict[str, Any]:
     """Scores each untrained baseline, and names the one that is hardest to beat."""
     episodes = data.baseline_episodes or data.episodes["test"]
-    held_out = evaluation.HeldOut(episodes, "test", plan.schedule.eval_tasks)
+    held_out = evaluation.HeldOut(plan, episodes, "test")
     rows: list[dict[str, Any]] = []
     for name, baseline in data.baselines.items():
         mean, ci95 = interval(held_out.scores(baseline))
@@ -78,12 +77,12 @@ def _baselines(plan: Plan, data: Data) -> dict[str, Any]:
     return {"baseline": rows[0], "baselines": rows} if rows else {}
 
 
-def _provenance(data: Data, trained: splits.Record | None) -> dict[str, Any]:
+def _provenance(data: Data, first_task: Any, trained: splits.Record | None) -> dict[str, Any]:
     """Says which data the run saw, and identifies its test tasks so that reports can pair them."""
     tested = splits.record(data)["splits"]["test"]
     own = (trained["splits"] if trained else {}) | {"test": tested}
     # The data alone does not fix the tasks: their sizes and the way they are drawn do too.
-    first = jax.tree.leaves(evaluation.first_tasks(data.episodes["test"], 1))
+    first = jax.tree.leaves(first_task)
     found: dict[str, Any] = {
         "test_tasks": splits.fingerprint([tested["fingerprint"], *first]),
         "fingerprints": {split: stored["fingerprint"] for split, stored in own.items()},

@@ -4,8 +4,7 @@ import contextlib
 import os
 import signal
 import threading
-import time
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from importlib import metadata
 from pathlib import Path
 from typing import Any
@@ -23,12 +22,15 @@ _CACHED_CODE_BYTES = 2**31
 def start() -> None:
     """Turns on the compilation cache and joins the other hosts. Call before using a device."""
     if not jax.config.values["jax_compilation_cache_dir"]:
-        folder = cache.folder() / "compiled"
-        prune(folder, _CACHED_CODE_BYTES)
-        jax.config.update("jax_compilation_cache_dir", str(folder))
-        jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.2)
+        jax.config.update("jax_compilation_cache_dir", str(compiled_folder()))
+        jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.0)
+    prune(compiled_folder(), _CACHED_CODE_BYTES)
     if "JAX_COORDINATOR_ADDRESS" in os.environ and not jax.distributed.is_initialized():
         jax.distributed.initialize(**cluster_options(os.environ))
+
+
+def compiled_folder() -> Path:
+    return cache.folder() / "compiled"
 
 
 def prune(folder: Path, most_bytes: int) -> None:
@@ -99,14 +101,13 @@ def require_memory(needed: int, purpose: str) -> None:
         )
 
 
-def compiled(function: Callable, *args: Any) -> tuple[jax.stages.Compiled, float]:
-    """Returns the compiled function, and the seconds that tracing and compiling took."""
-    began = time.perf_counter()
-    program = jax.jit(function).lower(*args).compile()
+def compiled(lowered: jax.stages.Lowered) -> jax.stages.Compiled:
+    """Compiles a program, and refuses it if it would not fit in memory."""
+    program = lowered.compile()
     if use := program.memory_analysis():
         needed = use.argument_size_in_bytes + use.output_size_in_bytes + use.temp_size_in_bytes
         require_memory(needed, "a step")
-    return program, time.perf_counter() - began
+    return program
 
 
 def describe() -> dict[str, Any]:

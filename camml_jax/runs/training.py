@@ -16,8 +16,10 @@ from camml_jax.runs import checkpoints, records, runtime
 from camml_jax.runs.evaluation import HeldOut
 from camml_jax.runs.plan import Plan
 from camml_jax.runs.problem import Data, Metric
+from camml_jax.runs.programs import Programs
 from camml_jax.runs.recipes import Recipe
 from camml_jax.runs.stretches import Stretches
+from camml_kernels import implementation_of
 
 _log = logging.getLogger(__name__)
 _MOST_SKIPS = 20  # in a row
@@ -66,15 +68,22 @@ def metric_of(columns: dict[str, Any], metric: Metric) -> Any:
     return columns[metric.name]
 
 
-def validator(plan: Plan, data: Data, recipe: Recipe, like: meta.MetaParams) -> Callable:
+def validator(programs: Programs, data: Data, like: meta.MetaParams) -> Callable:
     """Compiles a function from parameters to their mean score on the validation tasks."""
-    held_out = HeldOut(data.episodes["val"], "val", plan.schedule.val_tasks)
-    evaluate = held_out.evaluator(recipe.learner, like, plan.method.eval_steps)
-    return lambda params: float(metric_of(evaluate(params), plan.problem.metric).mean())
+    plan = programs.plan
+    held_out = HeldOut(plan, data.episodes["val"], "val")
+    evaluator = held_out.evaluator(programs, like)
+    evaluator.pending.result()
+
+    def validate(params: meta.MetaParams) -> float:
+        scores = metric_of(held_out.evaluate(evaluator, params), plan.problem.metric)
+        return float(scores[:, -1].mean())
+
+    return validate
 
 
 def train(
-    plan: Plan, data: Data, recipe: Recipe, progress: Progress, notes: dict, workdir: Path
+    plan: Plan, data: Data, programs: Programs, progress: Progress, notes: dict, workdir: Path
 ) -> tuple[Progress, dict]:
     """Trains up to the plan's `steps`, and keeps the parameters that validate best."""
     schedule, (state, best, key) = plan.schedule, progress
@@ -82,12 +91,11 @@ def train(
     if step:
         _log.info("Resuming %s from step %d.", workdir, step)
     # All compiling comes first: from then on, Ctrl-C waits for a checkpoint.
-    _log.info("Compiling the training step.")
-    stretches = Stretches(recipe.learner, data.episodes["train"], state, key, schedule.meta_batch)
-    _log.info("Compiling the validation.")
-    validate = validator(plan, data, recipe, state.params)
-    notes = {"compile_seconds": stretches.compile_seconds} | notes
-    notes["implementation"] = stretches.implementation
+    _log.info("Compiling the training step and the validation.")
+    stretches = Stretches(programs, data.episodes["train"], state, key)
+    validate = validator(programs, data, state.params)
+    notes = {"compile_seconds": stretches.program.seconds} | notes
+    notes["implementation"] = implementation_of(stretches.program.compiled)
 
     def validated(step: int, params: meta.MetaParams) -> dict[str, float]:
         score = validate(params)

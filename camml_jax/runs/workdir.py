@@ -37,6 +37,11 @@ def write_text(path: Path, text: str) -> None:
     _replace(path, lambda partial: partial.write_text(text, "utf-8"))
 
 
+def write_bytes(path: Path, data: bytes) -> None:
+    """Writes all of the bytes or none of them."""
+    _replace(path, lambda partial: partial.write_bytes(data))
+
+
 class Folder:
     """A folder that this process holds. Get one from `claimed`."""
 

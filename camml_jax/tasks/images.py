@@ -14,6 +14,7 @@ from camml_jax.tasks.classes import ClassSampler, distinct
 from camml_jax.tasks.episodes import Episodes, Examples
 
 _STAGED_IMAGES = 4096
+_JITTER = 0.4
 
 
 def to_float(images: Array) -> Array:
@@ -53,13 +54,25 @@ class ImageSource(Episodes):
         return staged if self.resident is None else self.resident[staged]
 
 
-def _augmentations(key: Array, count: int, flip: bool, crop: bool) -> dict[str, Array]:
+def _augmentations(
+    key: Array, count: int, flip: bool, crop: bool, jitter: bool
+) -> dict[str, Array]:
     draws = jax.random.uniform(key, (3, count))
-    return ({"flip": draws[0] < 0.5} if flip else {}) | ({"shift": draws[1:].T} if crop else {})
+    how = ({"flip": draws[0] < 0.5} if flip else {}) | ({"shift": draws[1:].T} if crop else {})
+    if jitter:
+        limits = {"minval": 1 - _JITTER, "maxval": 1 + _JITTER}
+        how["colour"] = jax.random.uniform(jax.random.fold_in(key, 1), (count, 3), float, **limits)
+    return how
+
+
+def _recoloured(image: Array, saturation: Array, contrast: Array, brightness: Array) -> Array:
+    grey, level = image.mean(-1, keepdims=True), image.mean()
+    image = level + (grey + (image - grey) * saturation - level) * contrast
+    return jnp.clip(image * brightness, 0, 255)
 
 
 def _augmented(image: Array, how: dict[str, Array]) -> Array:
-    """Applies quarter turns, a mirror image, and a shift by up to an eighth of the side."""
+    """Applies quarter turns, a mirror image, a shift by up to an eighth, and new colours."""
     if "turns" in how:
         image = jax.lax.select_n(how["turns"], *(jnp.rot90(image, n) for n in range(4)))
     if "flip" in how:
@@ -69,7 +82,7 @@ def _augmented(image: Array, how: dict[str, Array]) -> Array:
         top, left = (how["shift"] * (2 * margin + 1)).astype(jnp.int32)
         padded = jnp.pad(image, [(margin, margin), (margin, margin), (0, 0)], mode="edge")
         image = jax.lax.dynamic_slice(padded, (top, left, jnp.int32(0)), image.shape)
-    return to_float(image)
+    return to_float(_recoloured(image, *how["colour"]) if "colour" in how else image)
 
 
 class ImageEpisodes(ImageSource):
@@ -81,16 +94,18 @@ class ImageEpisodes(ImageSource):
         sampler: Chooses the images. With four variants, it makes each rotation a class.
         flip: Mirror images at random.
         crop: Shift images at random, by up to an eighth of their side.
+        jitter: Change their saturation, contrast and brightness at random, by up to 40%.
     """
 
     sampler: ClassSampler
     flip: bool = struct.field(pytree_node=False, default=False)
     crop: bool = struct.field(pytree_node=False, default=False)
+    jitter: bool = struct.field(pytree_node=False, default=False)
 
     def plan(self, key: Array) -> Any:
         choice_key, augment_key = jax.random.split(key)
         numbers, turns = self.sampler.choose(choice_key)
-        how = _augmentations(augment_key, len(numbers), self.flip, self.crop)
+        how = _augmentations(augment_key, len(numbers), self.flip, self.crop, self.jitter)
         return numbers, how | ({"turns": turns} if self.sampler.variants > 1 else {})
 
     def draw(self, staged: Any) -> Task:
@@ -108,6 +123,8 @@ class ImageBatches(ImageSource):
         size: Images in a batch.
         flip: Mirror images at random.
         crop: Shift images at random, by up to an eighth of their side.
+        jitter: Change their saturation, contrast and brightness at random, by up to 40%.
+        rotations: Turn images at random, and label them `4 · class + quarter turns`.
     """
 
     members: Array
@@ -115,12 +132,20 @@ class ImageBatches(ImageSource):
     size: int = struct.field(pytree_node=False)
     flip: bool = struct.field(pytree_node=False, default=False)
     crop: bool = struct.field(pytree_node=False, default=False)
+    jitter: bool = struct.field(pytree_node=False, default=False)
+    rotations: bool = struct.field(pytree_node=False, default=False)
 
     def plan(self, key: Array) -> Any:
         choice_key, augment_key = jax.random.split(key)
         picks = jax.random.randint(choice_key, (self.size,), 0, len(self.members))
-        how = _augmentations(augment_key, self.size, self.flip, self.crop)
-        return self.members[picks], (how, self.labels[picks])
+        how = _augmentations(augment_key, self.size, self.flip, self.crop, self.jitter)
+        labels = self.labels[picks]
+        if self.rotations:
+            how["turns"] = jax.random.randint(
+                jax.random.fold_in(augment_key, 2), (self.size,), 0, 4
+            )
+            labels = 4 * labels + how["turns"]
+        return self.members[picks], (how, labels)
 
     def draw(self, staged: Any) -> Task:
         how, labels = staged[1]

@@ -22,17 +22,21 @@ class Sinusoids(Episodes):
         shots: Points in the support set.
         queries: Query points.
         grid: Space the queries evenly, instead of drawing them.
+        fixed_frequency: Hold `ω` at 1, as MAML's paper does.
     """
 
     shots: int = struct.field(pytree_node=False)
     queries: int = struct.field(pytree_node=False)
     grid: bool = struct.field(pytree_node=False, default=False)
+    fixed_frequency: bool = struct.field(pytree_node=False, default=False)
 
     def plan(self, key: Array) -> Task:
         wave_key, support_key, query_key = jax.random.split(key, 3)
         amplitude, frequency, phase = jax.random.uniform(
             wave_key, (3,), minval=jnp.array(_LOWEST), maxval=jnp.array(_HIGHEST)
         )
+        if self.fixed_frequency:
+            frequency = jnp.ones(())
         support = jax.random.uniform(support_key, (self.shots, 1), minval=-5, maxval=5)
         query = jax.random.uniform(query_key, (self.queries, 1), minval=-5, maxval=5)
         if self.grid:

@@ -22,12 +22,13 @@ _EXAMPLES = {
 }
 
 
-def main(kind: str, *arguments: str) -> dict[str, Any]:
+def main(kind: str, *arguments: str, is_alone: bool = False) -> dict[str, Any]:
     """Runs `camml-<kind>` with these command-line arguments.
 
     Args:
         kind: A built-in problem, such as `sinusoid`, or the `MODULE:CLASS` of your own.
         *arguments: Flags, as in `"--shots=10"`.
+        is_alone: No other code runs in this process, so traces on disk can stand for the library.
 
     Returns:
         What it writes to `results.json`.
@@ -46,9 +47,11 @@ def main(kind: str, *arguments: str) -> dict[str, Any]:
 
     from camml_experiments import outcome, tuning
     from camml_jax import fit
-    from camml_jax.runs import runtime
+    from camml_jax.runs import runtime, traces
 
     runtime.start()
+    if is_alone:
+        traces.keep_on_disk()
     method = Plan.of(*plan.parts(problem, request.launches[0].settings)).method
     if method.is_curved and method.implementation == "auto" and runtime.is_first_host():
         tuning.suggest()
@@ -69,7 +72,7 @@ def main(kind: str, *arguments: str) -> dict[str, Any]:
 
 def _script(kind: str) -> Callable[[], None]:
     def run(argv: Sequence[str]) -> None:
-        main(kind, *argv[1:])
+        main(kind, *argv[1:], is_alone=True)
 
     return cli.binary(run)
 

@@ -10,6 +10,7 @@ from camml_experiments import distance_figures, plots
 from camml_jax import Trained, meta, problems
 from camml_jax.problems.distances import Distances
 from camml_jax.runs.evaluation import first_tasks
+from camml_jax.runs.programs import Programs
 
 
 @functools.singledispatch
@@ -22,16 +23,20 @@ def _tasks(run: Trained, count: int) -> Any:
     return first_tasks(run.data.episodes["test"], count)
 
 
+def _predict(recipe: Any, params: meta.MetaParams, tasks: meta.Task, steps: int) -> tuple:
+    def predict(task: meta.Task) -> tuple:
+        path = recipe.learner.run(params, meta.fixed(task.support), steps)
+        ends = path.start, path.params
+        return tuple(recipe.predict(end, task.support, task.query.inputs) for end in ends)
+
+    return jax.vmap(predict)(tasks)
+
+
 def _predictions(run: Trained, count: int) -> tuple[meta.Task, np.ndarray, np.ndarray]:
     """Returns the first test tasks, and predictions for them before and after adapting."""
-    recipe: Any = run.recipe
-
-    def predict(params: meta.MetaParams, task: meta.Task) -> tuple:
-        path = recipe.learner.run(params, meta.fixed(task.support), run.plan.method.eval_steps)
-        ends = path.start, path.params
-        return task, *(recipe.predict(end, task.support, task.query.inputs) for end in ends)
-
-    return jax.device_get(jax.jit(jax.vmap(predict, (None, 0)))(run.params, _tasks(run, count)))
+    programs, args = Programs(run.plan, run.shape, run.recipe), (run.params, _tasks(run, count))
+    before, after = programs.of(_predict, *args, steps=run.plan.method.eval_steps)(*args)
+    return jax.device_get((args[1], before, after))
 
 
 @draw.register

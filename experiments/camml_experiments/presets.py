@@ -28,7 +28,12 @@ SINUSOID: Presets = {
 SINUSOID["gap_20shot"]["gap_rate"] = 1e-4
 
 COMPLETE: Presets = {
-    f"{order}_{shots}": {"data": "celeb_a", "shots": shots, "ordered": order == "ordered"}
+    f"{order}_{shots}": {
+        "data": "celeb_a",
+        "shots": shots,
+        "ordered": order == "ordered",
+        "smooth": False,
+    }
     for order in ("random", "ordered")
     for shots in (10, 100)
 } | {"cpu": {"steps": 1000, "meta_batch": 8, "queries": 256, "eval_tasks": 500}}
@@ -93,6 +98,7 @@ GRAPH: Presets = {
 _RL_PAPER = {
     "objective": "trpo", "meta_batch": 40, "rollouts": 20, "horizon": 200, "steps": 500,
     "discount": 0.99, "inner_rate": 0.1, "extra_step_scale": 0.5, "extra_step_decay": 1.0,
+    "inner_steps": 1, "inner_clip": 0.0, "step_decay": 1.0, "noise_gain": 1.0,
 }  # fmt: skip
 
 RL: Presets = {

@@ -2,6 +2,7 @@
 
 import itertools
 from collections.abc import Sequence
+from pathlib import Path
 
 import filelock
 import jax
@@ -54,6 +55,12 @@ def describe(trial: Trial, outcome: Outcome) -> str:
     return f"{name}: {verdict}. Error {max(outcome['errors'].values()):.0e}. Speed-up {figures}"
 
 
+def device_lock() -> Path:
+    """Returns the file that a process locks while it needs the GPU to itself."""
+    file = table.path().resolve()
+    return file.with_name(f".{file.name}.device.lock")
+
+
 def tune(trials: Sequence[Trial], deadline: float, workers: int) -> list[tuple[Trial, Outcome]]:
     """Runs trials until the deadline, and saves and prints each outcome as it comes.
 
@@ -74,8 +81,7 @@ def tune(trials: Sequence[Trial], deadline: float, workers: int) -> list[tuple[T
     known = table.read(file)
     file.parent.mkdir(parents=True, exist_ok=True)
     waiting, ended = sorted(trials, key=lambda trial: key(trial) in known), []
-    lock = file.with_name(f".{file.name}.device.lock")
-    for trial, outcome in pool.outcomes(waiting, lock, deadline, workers):
+    for trial, outcome in pool.outcomes(waiting, device_lock(), deadline, workers):
         # Hosts that share a home folder may be tuning too.
         with filelock.FileLock(file.with_name(f".{file.name}.lock")):
             entries = table.read(file) | {key(trial): speedups(outcome)}
