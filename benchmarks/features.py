@@ -5,6 +5,7 @@
 Each row runs in a fresh process, and compiles afresh. Meta-steps include sampling, and put the loss
 on the final inner step only. Peak memory is the whole process's, compiler included. A row takes
 turns with its peer, and with the row that is its baseline.
+All of them reuse freed memory, as a run does.
 """
 
 import os
@@ -20,6 +21,7 @@ from jax.experimental.compilation_cache import compilation_cache
 
 from benchmarks import floors, timing
 from benchmarks.cases import BASELINES, CASES, Timed
+from camml_jax.runs import allocator
 
 
 def build(name, compiled):
@@ -30,7 +32,8 @@ def build(name, compiled):
 
 
 def measure(name, compiled, matrix_rate, copy_rate):
-    with tempfile.TemporaryDirectory() as os.environ["CAMML_CACHE"]:
+    allocator.prepare()
+    with tempfile.TemporaryDirectory() as os.environ["CAMML_CACHE"], allocator.keeping_memory():
         case = build(name, compiled)
         began = time.perf_counter()
         jax.block_until_ready(case.run())

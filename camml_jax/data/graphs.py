@@ -24,12 +24,14 @@ class Graph(NamedTuple):
         features: `float32 [nodes, features]`.
         labels: `[nodes]` indices into `names`, or -1 for a node without a class.
         names: The classes.
+        ids: Each node's name, or `None` if nodes go by their numbers.
     """
 
     adjacency: sparse.csr_array
     features: sparse.csr_array
     labels: np.ndarray
     names: list[str]
+    ids: list[str] | None = None
 
 
 def undirected(senders: np.ndarray, receivers: np.ndarray, nodes: int) -> sparse.csr_array:
@@ -111,4 +113,4 @@ def _read_tables(folder: Path) -> Graph:
         place = edges.place(int((ends == names.index(unknown[0])).any(1).argmax()))
         raise ValueError(f"{place}: the node {unknown[0]!r} is not in nodes.csv")
     senders, receivers = np.array([number[name] for name in names], np.int32)[ends.T]
-    return Graph(undirected(senders, receivers, len(nodes)), features, labels, classes)
+    return Graph(undirected(senders, receivers, len(nodes)), features, labels, classes, [*number])

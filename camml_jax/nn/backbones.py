@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 import flax.linen as nn
 import jax.numpy as jnp
-from jax import Array
+from jax import Array, lax
 
 from camml_jax.nn.curved import Manifold, Rebase, curvatures
 from camml_jax.nn.flat import ConvNorm, global_max_pool, max_pool
@@ -25,6 +25,12 @@ class Features(NamedTuple):
 
     values: Array
     conformal: Array | None
+
+
+def _product(a: Array, b: Array, *args: Any, **options: Any) -> Array:
+    """Adds up in float32, without which a CPU is slower in bfloat16 than in float32."""
+    wide = jnp.promote_types(a.dtype, "float32")
+    return lax.dot_general(a, b, *args, **options | {"preferred_element_type": wide})
 
 
 def _rebasers(manifold: Manifold | None) -> Iterator[Callable]:
@@ -58,8 +64,9 @@ class MLP(nn.Module):
         ):
             is_spread = self.bias_spread and not layer
             bias = nn.initializers.normal(self.bias_spread) if is_spread else nn.initializers.zeros
-            x = nn.Dense(width, dtype=self.dtype, bias_init=bias, name=f"dense_{layer}")(x)
-            x, conformal = rebase(self.activation(x).astype(jnp.promote_types(x.dtype, "float32")))
+            how: dict = {"dtype": self.dtype, "bias_init": bias, "dot_general": _product}
+            x = nn.Dense(width, **how, name=f"dense_{layer}")(x)
+            x, conformal = rebase(self.activation(x))
         return Features(x, conformal)
 
 

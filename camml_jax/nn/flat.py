@@ -81,7 +81,7 @@ class ConvNorm(nn.Module):
         # With the scale's sign moved into the kernel, normalising preserves order. So it can
         # follow pooling, on a quarter of the data.
         sign = jnp.where(scale < 0, -1, 1) if self.pool else 1
-        features = convolve(images.astype(self.dtype or images.dtype), kernel * sign)
+        features = convolve(images, kernel * sign, self.dtype)
         mean, variance = moments(features, weights)
         gain = scale * sign * jax.lax.rsqrt(variance + 1e-5)
         return (max_pool(features) if self.pool else features) * gain + (bias - mean * gain)

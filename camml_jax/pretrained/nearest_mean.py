@@ -9,6 +9,8 @@ from typing import NamedTuple
 
 import numpy as np
 
+from camml_jax.data.vectors import unit
+
 _PATCH_WEIGHT = 0.2  # beside the class token. More helps coarse classes, and harms fine ones.
 _SHARPNESS = 22  # from a cosine to a logit, given many examples
 _HALF_SHARP_SHOTS = 0.22
@@ -22,10 +24,6 @@ _PRIOR_QUERIES = 8  # added to each class's count, so that a few queries say lit
 _CAUTION = 0.85  # queries that agree with each other are not independent evidence
 
 
-def _unit(x: np.ndarray) -> np.ndarray:
-    return x / np.maximum(np.linalg.norm(x, axis=-1, keepdims=True), 1e-12)
-
-
 def _softmax(logits: np.ndarray) -> np.ndarray:
     weights = np.exp(logits - logits.max(-1, keepdims=True))
     return weights / weights.sum(-1, keepdims=True)
@@ -34,7 +32,7 @@ def _softmax(logits: np.ndarray) -> np.ndarray:
 def directions(features: np.ndarray) -> np.ndarray:
     """Maps `Backbone.features`, `[n, 2 * width]`, to unit vectors `[n, width]` to compare."""
     token, patches = np.hsplit(features, 2)
-    return _unit(_unit(token) + _PATCH_WEIGHT * _unit(patches))
+    return unit(unit(token) + _PATCH_WEIGHT * unit(patches))
 
 
 def _cosines(points: np.ndarray, sums: np.ndarray, own: np.ndarray | float = 0) -> np.ndarray:
@@ -79,25 +77,35 @@ class NearestMean(NamedTuple):
 
         The sharpness is the most probable one, given how each example is labelled by the rest.
         """
-        points, counts = directions(features), np.bincount(labels)
+        points = directions(features)
+        scatter = min(_scatter(points, labels), _MOST_SCATTER)
+        return cls.fit_points(points, labels, _SHARPNESS * (_USUAL_SCATTER / scatter) ** 0.75)
+
+    @classmethod
+    def fit_points(cls, points: np.ndarray, labels: np.ndarray, sharpness: float) -> "NearestMean":
+        """Fits any unit vectors `[n, width]`, given the usual `sharpness` for many examples."""
+        counts = np.bincount(labels)
         members = np.eye(len(counts), dtype=np.float32)[labels]
         sums, spare = members.T @ points, counts[labels] > 1
         cosines, truth = _cosines(points[spare], sums, members[spare]), labels[spare]
-        usual = _SHARPNESS / (1 + _HALF_SHARP_SHOTS * float(np.mean(1 / counts)))
-        usual *= (_USUAL_SCATTER / min(_scatter(points, labels), _MOST_SCATTER)) ** 0.75
+        usual = sharpness / (1 + _HALF_SHARP_SHOTS * float(np.mean(1 / counts)))
 
         def log_posterior(shift: float) -> float:
             right = _softmax(usual * np.exp(shift) * cosines)[np.arange(len(truth)), truth]
             return np.log(right + 1e-6).sum() - (shift / _SHARPNESS_SPREAD) ** 2 / 2
 
         shift = max(np.linspace(-1.5, 1.5, 61), key=log_posterior)
-        sharpness = usual * float(np.exp(shift))
-        return cls(sums, sharpness, np.zeros(len(counts)), cosines.argmax(1) == truth)
+        return cls(
+            sums, usual * float(np.exp(shift)), np.zeros(len(counts)), cosines.argmax(1) == truth
+        )
 
     def probabilities(self, features: np.ndarray) -> np.ndarray:
         """Returns `[n, classes]` for queries `[n, 2 * width]`, each on its own."""
-        cosines = _cosines(directions(features), self.sums)
-        return _softmax(self.sharpness * cosines + self.log_prior)
+        return self.at_points(directions(features))
+
+    def at_points(self, points: np.ndarray) -> np.ndarray:
+        """Returns `[n, classes]` for unit vectors `[n, width]`."""
+        return _softmax(self.sharpness * _cosines(points, self.sums) + self.log_prior)
 
     def informed_by(self, features: np.ndarray) -> tuple["NearestMean", np.ndarray]:
         """Moves the means towards unlabelled queries, and estimates how common each class is.

@@ -9,6 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from camml_jax import pretrained
+from camml_jax.data.vectors import unit
 from camml_jax.problems import baselines, labelling
 from camml_jax.problems.common import by_class
 from camml_jax.problems.metric_learning import FeatureEpisodes
@@ -21,8 +22,7 @@ if TYPE_CHECKING:
 
 def _joined(features: np.ndarray) -> np.ndarray:
     """Gives the class token and the mean patch token equal weight, which validated best."""
-    tokens = np.hsplit(features, 2)
-    return np.hstack([token / np.linalg.norm(token, axis=1, keepdims=True) for token in tokens])
+    return np.hstack([unit(token) for token in np.hsplit(features, 2)])
 
 
 def _model(problem: "Classify", revision: str | None) -> str | None:

@@ -15,6 +15,7 @@ from jax import Array, lax
 from scipy import sparse
 from scipy.sparse import linalg
 
+from camml_jax.data import vectors
 from camml_jax.data.graphs import Graph
 from camml_jax.problems.baselines import unit
 from camml_jax.tasks.graphs import unit_scaled
@@ -29,18 +30,14 @@ _CONTRASTED, _WALK, _UPDATES, _PAIRS = 64, 6, 200, 512
 _TEMPERATURE, _KEPT, _RATE = 0.7, 0.8, 0.01
 
 
-def _unit(x: np.ndarray) -> np.ndarray:
-    return x / np.maximum(np.linalg.norm(x, axis=1, keepdims=True), 1e-12)
-
-
 def _components(x: np.ndarray | sparse.csr_array, count: int) -> np.ndarray:
     """Projects rows on their leading singular vectors, with signs that any machine agrees on."""
     if x.shape[1] <= _DENSE_COLUMNS or min(x.shape) <= count + 1:
         gram = x.T @ x
-        vectors = np.linalg.eigh(gram.toarray() if sparse.issparse(gram) else gram)[1]
+        basis = np.linalg.eigh(gram.toarray() if sparse.issparse(gram) else gram)[1]
     else:
-        vectors = linalg.svds(x, count, random_state=0)[2].T
-    leading = vectors[:, ::-1][:, :count]
+        basis = linalg.svds(x, count, random_state=0)[2].T
+    leading = basis[:, ::-1][:, :count]
     return x @ (leading * np.sign((leading**3).sum(0) + 1e-12)).astype(np.float32)
 
 
@@ -55,7 +52,7 @@ def spectral(graph: Graph) -> np.ndarray:
     lengths = np.maximum(linalg.norm(weighted, axis=1), 1e-12)
     rows = sparse.csr_array(weighted.multiply(1 / lengths[:, None]), dtype=np.float32)
     projected = _components(rows, _SINGULAR_VECTORS)
-    return _unit(projected - projected.mean(0))
+    return vectors.unit(projected - projected.mean(0))
 
 
 def _with_loops(graph: Graph) -> sparse.csr_array:
@@ -70,7 +67,7 @@ def diffused(graph: Graph, features: np.ndarray) -> np.ndarray:
     step, spread = scale @ links @ scale, features
     for _ in range(_ROUNDS):
         spread = (1 - _RESTART) * (step @ spread) + _RESTART * features
-    spread = _unit(spread)
+    spread = vectors.unit(spread)
     leading = _components(spread - spread.mean(0), _COMPONENTS)
     return np.pad(leading, [(0, 0), (0, _COMPONENTS - leading.shape[1])])
 
@@ -81,7 +78,7 @@ def learned(graph: Graph, features: np.ndarray) -> np.ndarray:
     Each half alone does worse on some classes than both together.
     """
     halves = features, contrasted(graph, features)
-    return np.hstack([_unit(diffused(graph, half)) for half in halves])
+    return np.hstack([vectors.unit(diffused(graph, half)) for half in halves])
 
 
 def contrasted(graph: Graph, features: np.ndarray) -> np.ndarray:
@@ -91,7 +88,7 @@ def contrasted(graph: Graph, features: np.ndarray) -> np.ndarray:
     starts = ends = rng.integers(len(features), size=(_UPDATES, _PAIRS))
     for _ in range(_WALK):
         ends = links.indices[links.indptr[ends] + rng.integers(degrees[ends])]
-    return _unit(features @ np.asarray(_train(features, np.stack([starts, ends], 1))))
+    return vectors.unit(features @ np.asarray(_train(features, np.stack([starts, ends], 1))))
 
 
 @jax.jit

@@ -10,6 +10,7 @@ from typing import Any
 import jax
 
 from camml_jax.runs import (
+    allocator,
     checkpoints,
     continuing,
     migrations,
@@ -79,7 +80,7 @@ def fit(
         raise FileNotFoundError(f"{path} holds no run to test")
     runtime.start()
     data = None if eval_only else _read(plan)
-    with _held(path):
+    with _held(path), allocator.keeping_memory():
         run = _reopened(plan, path) if data is None else _trained(plan, data, path)
         found = results.test(plan, run.data, run.programs, run.progress, run.notes)
         found["flags"] |= labels or {}

@@ -15,6 +15,7 @@ import psutil
 from jax.experimental import multihost_utils
 
 from camml_jax.data import cache
+from camml_jax.runs import allocator
 
 _CACHED_CODE_BYTES = 2**31
 
@@ -24,6 +25,7 @@ def start() -> None:
     if not jax.config.values["jax_compilation_cache_dir"]:
         jax.config.update("jax_compilation_cache_dir", str(compiled_folder()))
         jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.0)
+    allocator.prepare()
     prune(compiled_folder(), _CACHED_CODE_BYTES)
     if "JAX_COORDINATOR_ADDRESS" in os.environ and not jax.distributed.is_initialized():
         jax.distributed.initialize(**cluster_options(os.environ))

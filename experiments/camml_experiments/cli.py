@@ -8,12 +8,15 @@ import socket
 import sys
 import textwrap
 import threading
+import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import Any
+from typing import Any, TextIO
 
+import tqdm
 from absl import flags
 
 _FAULTS = flags.Error, ValueError, OSError, ImportError, FloatingPointError, MemoryError
+_LONGEST_SILENCE = 4.0  # seconds
 
 
 def _describe(flag: flags.Flag) -> str:
@@ -86,13 +89,46 @@ def _prompt_interrupts() -> Iterator[None]:
         alarm.close()
 
 
+class _Watched:
+    """A stream that notes when it was last written to."""
+
+    def __init__(self, stream: TextIO) -> None:
+        self._stream, self.written_at = stream, time.monotonic()
+
+    def write(self, text: str) -> int:
+        self.written_at = time.monotonic()
+        return self._stream.write(text)
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._stream, name)
+
+
+@contextlib.contextmanager
+def _signs_of_life() -> Iterator[None]:
+    """Breaks any long silence, such as the compiler's."""
+    stream: Any = _Watched(sys.stderr)
+    began, done = time.monotonic(), threading.Event()
+
+    def watch() -> None:
+        while not done.wait(_LONGEST_SILENCE / 8):
+            if time.monotonic() - stream.written_at > _LONGEST_SILENCE:
+                tqdm.tqdm.write(f"Still working, after {time.monotonic() - began:.0f} s.", stream)
+
+    threading.Thread(target=watch, daemon=True).start()
+    with contextlib.redirect_stderr(stream):
+        try:
+            yield
+        finally:
+            done.set()
+
+
 def binary(main: Callable[[Sequence[str]], Any]) -> Callable[[], None]:
     """Makes a console script. Set `CAMML_TRACEBACK=1` to see where an error came from."""
 
     def run() -> None:
-        _log_to_terminal()
         try:
-            with _prompt_interrupts():
+            with _prompt_interrupts(), _signs_of_life():
+                _log_to_terminal()
                 main(sys.argv)
         except Exception as error:
             expected = isinstance(error, _FAULTS) or "RESOURCE_EXHAUSTED" in str(error)

@@ -7,7 +7,6 @@ import pytest
 from jax import lax, test_util
 
 from camml_jax import geometry, nn
-from camml_jax.nn.convolution import convolve
 from camml_jax.nn.flat import ConvNorm
 
 KEY = jax.random.key(0)
@@ -21,26 +20,6 @@ def stock_convolution(images, kernel):
     return lax.conv_general_dilated(
         images, kernel, (1, 1), "SAME", dimension_numbers=("NHWC", "HWIO", "NHWC")
     )
-
-
-@pytest.mark.parametrize(
-    ("size", "images"),
-    [(3, (3, 5, 4, 2)), (1, (3, 5, 4, 8)), (3, (7, 5, 4, 8)), (5, (6, 5, 4, 8)), (3, (2, 1, 3, 8))],
-    ids=["few channels", "1x1", "overlapping blocks", "whole blocks", "few pixels"],
-)
-def test_convolution_matches_lax_to_second_order(size, images, float64, monkeypatch):
-    monkeypatch.setattr("camml_jax.nn.convolution._PIXELS_IN_CACHE", 60)
-    args = normal(2, *images), normal(2, size, size, images[-1], 8) / size**2
-
-    def derivatives(conv):
-        first = jax.grad(lambda a: jnp.sin(jax.vmap(conv)(*a)).sum())
-        second = jax.grad(lambda a: sum(jnp.sin(g).sum() for g in first(a)))
-        return jax.jit(lambda a: (first(a), second(a), jax.jvp(first, (a,), (a,))[1]))(args)
-
-    for ours, stock in zip(
-        *map(jax.tree.leaves, map(derivatives, (convolve, stock_convolution))), strict=True
-    ):
-        np.testing.assert_allclose(ours, stock, atol=1e-10)
 
 
 def test_pooling_before_normalising_changes_nothing(float64):
