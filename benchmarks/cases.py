@@ -148,6 +148,12 @@ def _both(name, *args, **options):
     }
 
 
+_HALVED = [
+    ("conv4", "conv4", SMALL, 4, "maml"),
+    ("conv4", "conv4", SMALL, 4, "caml"),
+    ("conv4 84x84", "conv4", LARGE, 1, "maml"),
+    ("resnet12", "resnet12", SMALL, 1, "caml"),
+]
 _TEN = partial(meta_step, "classify", SMALL, width=16, factors=4, inner_steps=2, queries=2)
 CASES = {
     **_both("sinusoid", "sinusoid", (1, 1), 200, True),
@@ -164,12 +170,24 @@ CASES = {
         for method in ("maml", "gap", "approx_gap")
     },
     "resnet12, caml": partial(meta_step, "classify", SMALL, 1, True, backbone="resnet12"),
-    "completion, caml": partial(meta_step, "complete", (2, 3), 4, True, meta_batch=4),
+    **{
+        f"{name} bfloat16, {method}": partial(
+            meta_step, "classify", shape, repeats, method=method, backbone=backbone, bfloat16=True
+        )
+        for name, backbone, shape, repeats, method in _HALVED
+    },
+    "completion, caml": partial(meta_step, "complete", (2, 3), 4, True, meta_batch=4, smooth=False),
+    **{
+        f"smooth completion of {shots} pixels, caml": partial(
+            meta_step, "complete", (2, 3), 4, meta_batch=4, shots=shots
+        )
+        for shots in (10, 100)
+    },
     **_both("graph of Cora's size", "graph", (1433,), 32, items=5278, backbone="gcn"),
     "graph of a million edges, caml": partial(
         meta_step, "graph", (1433,), 32, items=10**6, backbone="gcn"
     ),
-    **_both("navigation", "rl", (), 4, True),
+    **_both("navigation", "rl", (), 4, True, inner_steps=1, inner_clip=0.0),
     "cheetah rollouts": partial(rollouts, "cheetah_direction", 100, 50),
     "growth: base": partial(_TEN, 8),
     "growth: 10x tasks": partial(_TEN, meta_batch=10),
@@ -193,6 +211,7 @@ CASES = {
 BASELINES = {
     **{name: "growth: base" for name in CASES if name.startswith("growth: 10x")},
     **{f"conv4 x128, {method}": "conv4 x128, maml" for method in ("gap", "approx_gap")},
+    **{f"{name} bfloat16, {method}": f"{name}, {method}" for name, *_, method in _HALVED},
     "conv4, caml": "conv4, maml",
     "conv4 84x84, caml": "conv4 84x84, maml",
     "graph of a million edges, caml": "graph of Cora's size, caml",

@@ -1,11 +1,10 @@
-"""Times each binary from start to finish: with empty caches, and again with full ones.
+"""Times each binary from start to finish: with empty caches, and then with another seed and rate.
 
-    python -m benchmarks.commands [PATTERN]
+    python -m benchmarks.commands [PATTERN [IMAGES]]
 
 Runs are short, so these figures are the overhead around the steps that `benchmarks.features` times.
 """
 
-import json
 import os
 import re
 import subprocess
@@ -18,13 +17,17 @@ import numpy as np
 
 from benchmarks import cases, steps, timing
 
-BRIEF = "--steps=12 --eval_tasks=10 --val_tasks=10 --workdir={run}"
+OTHER_RUN = ["--seed=1", "--outer_rate=0.0007"]
+BRIEF = "--steps=4 --eval_tasks=10 --val_tasks=10 --workdir={run}"
 COMMANDS = {
-    "sinusoid": f"{BRIEF} --steps=3000",
+    "sinusoid": BRIEF,
     "complete": f"{BRIEF} --data={{home}}/photos --meta_batch=4",
-    "graph": f"{BRIEF} --data={{home}}/graph.npz --steps=100 --backbone=gcn",
+    "graph": f"{BRIEF} --data={{home}}/graph.npz",
     "rl": BRIEF,
-    "classify": f"{BRIEF} --data={{home}}/photos",
+    "distances": BRIEF,
+    "table": f"{BRIEF} --data={{home}}/table.csv --task_column=task --target_column=y",
+    "classify": f"{BRIEF} --data={{images}}",
+    "predict --graph": "--graph={home}/graph.npz",
     "predict": "--workdir={home}/classify-0 --support={home}/few --query={home}/photos",
     "report": "{home}/classify-0 --out={run} --tasks=5",
 }
@@ -37,36 +40,51 @@ def write_data(home):
     senders, receivers = graph.adjacency.nonzero()
     parts = "data", "indices", "indptr", "shape"
     features = {f"features_{part}": getattr(graph.features, part) for part in parts}
-    np.savez(home / "graph", senders=senders, receivers=receivers, labels=graph.labels, **features)
+    labels = np.where(np.arange(2708) < 1000, graph.labels, -1)
+    np.savez(home / "graph", senders=senders, receivers=receivers, labels=labels, **features)
+    rows = np.c_[np.arange(3000) % 100, np.random.default_rng(0).normal(size=(3000, 4))]
+    np.savetxt(home / "table.csv", rows, "%g", ",", header="task,y,a,b,c", comments="")
 
 
-def run(name, home, workdir):
-    """Returns the seconds taken and the peak memory in MiB."""
-    flags = [flag.format(home=home, run=workdir) for flag in COMMANDS[name].split()]
-    began = time.perf_counter()
+def run(name, home, number, images):
+    """Returns the seconds to each piece of output and to the exit, and the peak memory in MiB."""
+    binary = name.split()[0]
+    flags = COMMANDS[name].format(home=home, run=home / f"{binary}-{number}", images=images).split()
+    flags += OTHER_RUN if number and "--steps" in COMMANDS[name] else []
+    began, heard = time.perf_counter(), []
     process = subprocess.Popen(
-        [Path(sys.executable).with_name(f"camml-{name}"), *flags],
+        [Path(sys.executable).with_name(f"camml-{binary}"), *flags],
         env=os.environ | {"CAMML_CACHE": str(home / "cache")},
-        stdout=subprocess.DEVNULL,
+        stdout=subprocess.PIPE,
+        stderr=subprocess.STDOUT,
     )
+    while text := process.stdout.read1():
+        heard.append((time.perf_counter() - began, text))
     _, status, usage = os.wait4(process.pid, 0)
     if status:
-        raise SystemExit(f"camml-{name} failed")
-    return time.perf_counter() - began, usage.ru_maxrss // 1024
+        raise SystemExit(f"camml-{name} failed: {heard[-1][1].decode()}")
+    return [*heard, (time.perf_counter() - began, b"")], usage.ru_maxrss // 1024
 
 
-def main(pattern=""):
-    rows = []
+def row(name, home, images):
+    (cold, peak), (warm, _) = (run(name, home, number, images) for number in range(2))
+    times = [0, *(seconds for seconds, _ in cold)]
+    return {
+        "binary": f"camml-{name}",
+        "cold s": cold[-1][0],
+        "warm s": warm[-1][0],
+        "warm s to train": next((seconds for seconds, text in warm if b"step/s" in text), ""),
+        "first output s": times[1],
+        "longest silence s": float(np.diff(times).max()),
+        "peak MiB": peak,
+    }
+
+
+def main(pattern="", images=None):
     with tempfile.TemporaryDirectory() as folder:
         write_data(home := Path(folder))
-        for name in filter(re.compile(pattern).search, COMMANDS):
-            (first, peak), (later, _) = (run(name, home, home / f"{name}-{i}") for i in range(2))
-            rows.append(
-                {"binary": f"camml-{name}", "first s": first, "later s": later, "peak MiB": peak}
-            )
-            if (results := home / f"{name}-1" / "results.json").exists():
-                rows[-1]["ms a step"] = 1e3 * json.loads(results.read_text())["seconds_per_step"]
-    timing.table(rows)
+        names = filter(re.compile(pattern).search, COMMANDS)
+        timing.table([row(name, home, images or home / "photos") for name in names])
 
 
 if __name__ == "__main__":

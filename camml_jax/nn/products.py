@@ -17,8 +17,8 @@ from camml_jax.nn import winograd
 
 _PIXELS_IN_CACHE = 2048
 _FEW_CHANNELS = 8
-# Winograd's additions pay from the first of these widths down an image, and from the second across
-# it too. Past the third, transforming the kernel costs more than is saved.
+# Winograd's additions pay from the first of these widths down many images, and from the second both
+# ways in any. Past the third, transforming the kernel costs more than is saved.
 _NARROW, _WIDE, _WIDEST = 32, 128, 512
 
 
@@ -97,8 +97,8 @@ def convolution(images: Array, kernel: Array, form: Form) -> Array:
     least, most = sorted((inputs, outputs))
     if least < _FEW_CHANNELS:
         return by_xla(images, kernel, form)
-    if size == 3 and least >= _NARROW and most <= _WIDEST:
-        across = most >= _WIDE
+    across, is_large = most >= _WIDE, math.prod(images.shape[:3]) > _PIXELS_IN_CACHE
+    if size == 3 and least >= _NARROW and most <= _WIDEST and (across or is_large):
         filters = [f.astype(form.dtype) for f in winograd.filters(kernel, across)]
 
         def by_winograd(block: Array) -> Array:
