@@ -10,7 +10,7 @@ from etils import epy
 
 from camml_jax import references
 from camml_jax.problems.common import BUILT_IN, WithBackbone
-from camml_jax.runs.method import Base, Method
+from camml_jax.runs.method import Method
 from camml_jax.runs.options import Needs, option
 from camml_jax.runs.plan import Plan
 from camml_jax.runs.problem import Data, Metric
@@ -101,7 +101,6 @@ class Reinforcement(WithBackbone):
             "gap_layers": self.gap_layers("dense_[1-9].*kernel$"),
         }
         if self.env in _NAVIGATION:
-            is_plain_maml = method.base is Base.MAML and not method.rules
             chosen |= {
                 "steps": 300,
                 "inner_steps": 3,
@@ -109,13 +108,14 @@ class Reinforcement(WithBackbone):
                 "meta_batch": 5,
                 "rollouts": 20,
                 "discount": 0.85,
-                "inner_rate": 0.25 if is_plain_maml else 0.16,
+                "inner_rate": 0.25,
                 "inner_clip": 3.0,
                 "step_decay": 0.33,
-                "noise_gain": 12.0 if is_plain_maml else 18.0,
+                "noise_gain": 12.0,
                 "outer_rate": 3e-3,
                 "extra_step_scale": 1.0,
-                "val_tasks": 60,
+                "val_tasks": 200,
+                "eval_every": 100,
             }
         return chosen
 

@@ -31,8 +31,8 @@ def recovered(
     if tested := _test_scores(plan, notes, workdir):
         agrees = _tests_alike(programs, data, best, tested)
     elif "validation" in notes:
-        now = training.validator(programs, data, best)(best)
-        agrees = math.isclose(now, notes["validation"], rel_tol=_ROUNDING)
+        _, validate = training.validator(programs, data, best)
+        agrees = math.isclose(validate(best), notes["validation"], rel_tol=_ROUNDING)
     else:
         agrees = True
     if not agrees:

@@ -1,6 +1,7 @@
 """The training loop: stretches of updates, with validation and checkpoints between."""
 
 import contextlib
+import importlib
 import logging
 import math
 import time
@@ -16,7 +17,7 @@ from camml_jax.runs import checkpoints, records, runtime
 from camml_jax.runs.evaluation import HeldOut
 from camml_jax.runs.plan import Plan
 from camml_jax.runs.problem import Data, Metric
-from camml_jax.runs.programs import Programs
+from camml_jax.runs.programs import Program, Programs
 from camml_jax.runs.recipes import Recipe
 from camml_jax.runs.stretches import Stretches
 from camml_kernels import implementation_of
@@ -68,18 +69,17 @@ def metric_of(columns: dict[str, Any], metric: Metric) -> Any:
     return columns[metric.name]
 
 
-def validator(programs: Programs, data: Data, like: meta.MetaParams) -> Callable:
-    """Compiles a function from parameters to their mean score on the validation tasks."""
+def validator(programs: Programs, data: Data, like: meta.MetaParams) -> tuple[Program, Callable]:
+    """Returns a program, and by it a function from parameters to their mean validation score."""
     plan = programs.plan
     held_out = HeldOut(plan, data.episodes["val"], "val")
     evaluator = held_out.evaluator(programs, like)
-    evaluator.pending.result()
 
     def validate(params: meta.MetaParams) -> float:
         scores = metric_of(held_out.evaluate(evaluator, params), plan.problem.metric)
         return float(scores[:, -1].mean())
 
-    return validate
+    return evaluator, validate
 
 
 def train(
@@ -93,7 +93,9 @@ def train(
     # All compiling comes first: from then on, Ctrl-C waits for a checkpoint.
     _log.info("Compiling the training step and the validation.")
     stretches = Stretches(programs, data.episodes["train"], state, key)
-    validate = validator(programs, data, state.params)
+    evaluator, validate = validator(programs, data, state.params)
+    importlib.import_module("tensorboardX")  # takes a second, and so overlaps the compiler
+    evaluator.pending.result()
     notes = {"compile_seconds": stretches.program.seconds} | notes
     notes["implementation"] = implementation_of(stretches.program.compiled)
 

@@ -44,7 +44,11 @@ class ImageSource(Episodes):
 
     @property
     def lookahead(self) -> int:
-        return max(_STAGED_IMAGES // jax.eval_shape(self.plan, jax.random.key(0))[0].size, 1)
+        return max(_STAGED_IMAGES // self.images_a_task, 1)
+
+    @property
+    def images_a_task(self) -> int:
+        return jax.eval_shape(self.plan, jax.random.key(0))[0].size
 
     def stage(self, keys: Array) -> Any:
         numbers, rest = super().stage(keys)
@@ -101,6 +105,10 @@ class ImageEpisodes(ImageSource):
     flip: bool = struct.field(pytree_node=False, default=False)
     crop: bool = struct.field(pytree_node=False, default=False)
     jitter: bool = struct.field(pytree_node=False, default=False)
+
+    @property
+    def images_a_task(self) -> int:
+        return self.sampler.ways * (self.sampler.shots + self.sampler.queries)
 
     def plan(self, key: Array) -> Any:
         choice_key, augment_key = jax.random.split(key)

@@ -48,6 +48,11 @@ _GAP = _PAPERS | _GAP_PROTOCOL | {
     "width": 128, "outer_rate": 1e-4, "flip": True, "eval_every": 2000, "val_tasks": 500,
 }  # fmt: skip
 
+_PRETRAINED = {
+    "crop": True, "transductive": True, "bfloat16": True, "point_spread": 0.05, "val_tasks": 200,
+    "validate_start": True,
+}  # fmt: skip
+
 _MM = {"generator": False, "updater": "none"}
 # The rows of the CAML paper's Table 7, but for the last, which is the default.
 ABLATIONS: Presets = {
@@ -78,11 +83,13 @@ CLASSIFY: Presets = {
         ("tiered_imagenet", 5, 200_000),
     ]
 } | {
-    "omniglot": {"data": "omniglot", "rotations": True, "crop": True, "steps": 4000},
-    "cifar_fs": {
-        "data": "cifar_fs", "pretrain_steps": 6000, "flip": True, "crop": True, "steps": 300,
-        "outer_rate": 1e-3, "point_spread": 0.05, "eval_every": 300, "val_tasks": 50,
-        "transductive": True,
+    "omniglot": _PRETRAINED | {
+        "data": "omniglot", "last_width": 256, "pretrain_steps": 10_000, "rotations": True,
+        "steps": 600, "outer_rate": 5e-4, "eval_every": 200,
+    },
+    "cifar_fs": _PRETRAINED | {
+        "data": "cifar_fs", "last_width": 1600, "pretrain_steps": 9000, "flip": True,
+        "steps": 300, "outer_rate": 3e-4, "eval_every": 150,
     },
 }  # fmt: skip
 

@@ -7,11 +7,12 @@ from typing import Any
 
 from camml_jax.data.benchmarks import BENCHMARKS
 
-# By width, depth, and inner steps in training and testing, then method: MSE at 5, 10 and 20 shots.
+# By width, depth, inner steps in training and testing, and whether the frequency is fixed, then by
+# method: MSE at 5, 10 and 20 shots. GAP's paper names no frequency, and follows MAML's.
 _SINUSOID = {
-    (40, 2, 1, 5): {"maml": (1.24, 0.75, 0.49), "caml": (0.28, 0.09, 0.04)},
-    (80, 3, 1, 5): {"maml": (0.84, 0.56, 0.33), "caml": (0.14, 0.06, 0.03)},
-    (40, 2, 5, 10): {
+    (40, 2, 1, 5, False): {"maml": (1.24, 0.75, 0.49), "caml": (0.28, 0.09, 0.04)},
+    (80, 3, 1, 5, False): {"maml": (0.84, 0.56, 0.33), "caml": (0.14, 0.06, 0.03)},
+    (40, 2, 5, 10, True): {
         "maml": (1.13, 0.77, 0.48),
         "meta_sgd": (0.90, 0.53, 0.31),
         "gap": (0.16, 0.04, 0.01),
@@ -58,7 +59,8 @@ _FEWEST_A_CLASS = {"cub": 55, "cub_gap": 55, "cars": 38}  # on average, in any s
 # A run with any other value is an ablation or a variant, which the figures are not for.
 _WHOLE_METHOD = {
     "rule": "", "generator": True, "updater": "both", "fixed_curvature": None,
-    "shared_curvature": False, "attention": True,
+    "shared_curvature": False, "attention": True, "smooth": False, "step_decay": 1.0,
+    "noise_gain": 1.0,
 }  # fmt: skip
 
 
@@ -103,6 +105,8 @@ def _classification(results: Mapping[str, Any]) -> float | None:
         return None
     if flags["width"] != (128 if "gap" in flags["method"] or is_across else 64):
         return None
+    if flags.get("last_width", 0) not in ((0, 1600) if flags["method"] == "caml" else (0,)):
+        return None  # CAML's released network ends in 1,600 channels
     table = (
         _CROSS_DOMAIN.get(tested) if is_across else _CLASSIFICATION.get((tested, flags["backbone"]))
     )
@@ -121,7 +125,8 @@ def figure(results: Mapping[str, Any]) -> float | None:
     if flags.get("backbone", "mlp") != "mlp":
         return None
     if kind == "sinusoid":
-        protocol = flags["width"], flags["depth"], flags["inner_steps"], flags["eval_inner_steps"]
+        sizes = flags["width"], flags["depth"], flags["inner_steps"], flags["eval_inner_steps"]
+        protocol = *sizes, flags.get("fixed_frequency", False)
         return _column(_SINUSOID.get(protocol, {}).get(method), (5, 10, 20), flags["shots"])
     if kind == "complete" and results.get("examples") == _IMAGES["celeb_a"]:
         columns = (10, False), (100, False), (10, True), (100, True)

@@ -87,7 +87,9 @@ def test_navigations_figures_go_with_their_own_reward_and_horizon():
     def figure(**settings):
         return published.figure(results([1.0, 2.0], Reinforcement, **settings))
 
-    assert figure(method="maml") == -3.23 and figure() is None
+    plain = {"step_decay": 1.0, "noise_gain": 1.0}
+    assert figure(method="maml", **plain) == -3.23
+    assert figure(**plain) is None and figure(method="maml") is None
     assert figure(**presets.RL["paper"], method="maml") is None
     assert figure(**presets.RL["paper_navigation"]) == -7.91
 
