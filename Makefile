@@ -56,6 +56,7 @@ bench: .venv/bench .venv/rl
 	$(BIN)/python -m benchmarks.geometry_accuracy
 	OPENBLAS_NUM_THREADS=1 $(BIN)/python -m benchmarks.features
 	$(BIN)/python -m benchmarks.commands
+	$(BIN)/python -m benchmarks.growth
 	$(BIN)/python -m benchmarks.geometry
 
 ptx: .venv/cuda

@@ -33,24 +33,30 @@ COMMANDS = {
 }
 
 
-def write_data(home):
-    cases.photos(home / "photos", 400)
-    cases.photos(home / "few", 20)
-    graph = steps.random_graph(2708, 5278, 1433)
+def write_graph(path, nodes):
+    """Like Cora, with labels on the first 1,000 nodes."""
+    graph = steps.random_graph(nodes, 2 * nodes, 1433)
     senders, receivers = graph.adjacency.nonzero()
     parts = "data", "indices", "indptr", "shape"
     features = {f"features_{part}": getattr(graph.features, part) for part in parts}
-    labels = np.where(np.arange(2708) < 1000, graph.labels, -1)
-    np.savez(home / "graph", senders=senders, receivers=receivers, labels=labels, **features)
-    rows = np.c_[np.arange(3000) % 100, np.random.default_rng(0).normal(size=(3000, 4))]
-    np.savetxt(home / "table.csv", rows, "%g", ",", header="task,y,a,b,c", comments="")
+    labels = np.where(np.arange(nodes) < 1000, graph.labels, -1)
+    np.savez(path, senders=senders, receivers=receivers, labels=labels, **features)
 
 
-def run(name, home, number, images):
-    """Returns the seconds to each piece of output and to the exit, and the peak memory in MiB."""
-    binary = name.split()[0]
-    flags = COMMANDS[name].format(home=home, run=home / f"{binary}-{number}", images=images).split()
-    flags += OTHER_RUN if number and "--steps" in COMMANDS[name] else []
+def write_table(path, count):
+    rows = np.c_[np.arange(count) // 30, np.random.default_rng(0).normal(size=(count, 4))]
+    np.savetxt(path, rows, "%g", ",", header="task,y,a,b,c", comments="")
+
+
+def write_data(home):
+    cases.photos(home / "photos", 400)
+    cases.photos(home / "few", 20)
+    write_graph(home / "graph.npz", 2708)
+    write_table(home / "table.csv", 3000)
+
+
+def launch(binary, flags, home):
+    """Returns the seconds to each piece of output and to the exit, and the resources used."""
     began, heard = time.perf_counter(), []
     process = subprocess.Popen(
         [Path(sys.executable).with_name(f"camml-{binary}"), *flags],
@@ -62,12 +68,19 @@ def run(name, home, number, images):
         heard.append((time.perf_counter() - began, text))
     _, status, usage = os.wait4(process.pid, 0)
     if status:
-        raise SystemExit(f"camml-{name} failed: {heard[-1][1].decode()}")
-    return [*heard, (time.perf_counter() - began, b"")], usage.ru_maxrss // 1024
+        raise SystemExit(f"camml-{binary} failed: {heard[-1][1].decode()}")
+    return [*heard, (time.perf_counter() - began, b"")], usage
+
+
+def run(name, home, number, images):
+    binary = name.split()[0]
+    flags = COMMANDS[name].format(home=home, run=home / f"{binary}-{number}", images=images).split()
+    is_other = number and "--steps" in COMMANDS[name]
+    return launch(binary, flags + OTHER_RUN if is_other else flags, home)
 
 
 def row(name, home, images):
-    (cold, peak), (warm, _) = (run(name, home, number, images) for number in range(2))
+    (cold, usage), (warm, _) = (run(name, home, number, images) for number in range(2))
     times = [0, *(seconds for seconds, _ in cold)]
     return {
         "binary": f"camml-{name}",
@@ -76,7 +89,7 @@ def row(name, home, images):
         "warm s to train": next((seconds for seconds, text in warm if b"step/s" in text), ""),
         "first output s": times[1],
         "longest silence s": float(np.diff(times).max()),
-        "peak MiB": peak,
+        "peak MiB": usage.ru_maxrss // 1024,
     }
 
 

@@ -29,8 +29,8 @@ class Features(NamedTuple):
 
 def _product(a: Array, b: Array, *args: Any, **options: Any) -> Array:
     """Adds up in float32, without which a CPU is slower in bfloat16 than in float32."""
-    wide = jnp.promote_types(a.dtype, "float32")
-    return lax.dot_general(a, b, *args, **options | {"preferred_element_type": wide})
+    options["preferred_element_type"] = jnp.promote_types(a.dtype, "float32")
+    return lax.dot_general(a, b, *args, **options)
 
 
 def _rebasers(manifold: Manifold | None) -> Iterator[Callable]:

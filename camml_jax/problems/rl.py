@@ -157,7 +157,8 @@ class Reinforcement(WithBackbone):
             estimator = "plain" if is_trpo else "lvc"
         every_epoch = plan.replace(steps=plan.schedule.steps * self.epochs)
         # Standardised advantages do not shrink near an optimum, so the steps themselves must.
-        rule = recipes.inner_rule(
+        inner = recipes.inner_loop(plan.replace(chunk=recipes.chunk(plan) or 0))
+        inner["rule"] = recipes.inner_rule(
             plan,
             decay=meta.only(trees.excluding(_NOISE), meta.scale_after(0, 1.0, self.step_decay)),
             noise=meta.only(_NOISE, meta.scale_after(0, self.noise_gain)),
@@ -173,6 +174,6 @@ class Reinforcement(WithBackbone):
             gae_lambda=self.gae_lambda,
             epochs=self.epochs,
             max_kl=self.max_kl,
-            **recipes.inner_loop(plan.replace(chunk=recipes.chunk(plan) or 0)) | {"rule": rule},
+            **inner,
         )
         return recipes.Recipe(policy, learner, learner.init)

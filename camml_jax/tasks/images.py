@@ -64,8 +64,8 @@ def _augmentations(
     draws = jax.random.uniform(key, (3, count))
     how = ({"flip": draws[0] < 0.5} if flip else {}) | ({"shift": draws[1:].T} if crop else {})
     if jitter:
-        limits = {"minval": 1 - _JITTER, "maxval": 1 + _JITTER}
-        how["colour"] = jax.random.uniform(jax.random.fold_in(key, 1), (count, 3), float, **limits)
+        limits = 1 - _JITTER, 1 + _JITTER
+        how["colour"] = jax.random.uniform(jax.random.fold_in(key, 1), (count, 3), float, *limits)
     return how
 
 
