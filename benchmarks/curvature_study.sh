@@ -12,6 +12,9 @@ sinusoid)
     --feature_scale=0.6
     --point_spread=0.6
     --feature_scale=0.6 --point_spread=0.6
+    --method=conditioned --gain_spread=1
+    --method=conditioned --inner_rate=0.003
+    --method=conditioned --outer_rate=0.005
     --factors=20 --method=conditioned
     --factors=20
     --width=8 --factors=4 --method=conditioned
@@ -21,10 +24,11 @@ complete)
   rows="--method=conditioned
     --method=caml
     --feature_scale=2 --point_spread=0.6
+    --method=conditioned --gain_spread=0.5 --inner_rate=0.1
     --factors=32 --method=conditioned
     --factors=32 --feature_scale=1" ;;
 classify)
-  common="--preset=cifar_fs"
+  common="--preset=cifar_fs_wide"
   rows="--method=conditioned
     --method=caml
     --feature_scale=2 --point_spread=0.5

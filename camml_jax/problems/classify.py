@@ -72,6 +72,8 @@ class Classify(WithBackbone):
         attention: Weigh the factors' inner products by attention.
         transductive: Normalise queries by their own batch, as the papers do.
         pretrain_steps: Supervised updates of the flat backbone beforehand, on 128 images each.
+        pretrain_head: Whether those classify by a `linear` layer, or by the `cosine` with a vector
+            for each class, as the few-shot head will.
         pretrain_dir: A folder that keeps the pre-training, for other runs to share.
     """
 
@@ -117,6 +119,9 @@ class Classify(WithBackbone):
     )
     pretrain_steps: int = option(
         0, "Supervised updates of the flat backbone, on 128 images each.", needs=_TRAINS_BACKBONE
+    )
+    pretrain_head: str = option(
+        "linear", "How the pre-training classifies.", of=("linear", "cosine"), needs=_PRETRAINS
     )
     pretrain_dir: str = option(
         "", "Keeps the pre-training, for runs to share.", needs=_PRETRAINS, may_change="always"

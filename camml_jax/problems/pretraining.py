@@ -14,6 +14,7 @@ from jax import Array
 from camml_jax import meta, tasks
 from camml_jax.data.cache import ImageSet
 from camml_jax.meta import trees
+from camml_jax.problems.baselines import unit
 from camml_jax.problems.classify import Classify
 from camml_jax.runs import driver, recipes
 from camml_jax.runs.method import Method
@@ -23,10 +24,12 @@ from camml_jax.runs.schedule import Schedule
 
 _BATCH = 128
 _SMOOTHING = 0.1
+_SHARPNESS = 10.0
 # All that the flat backbone depends on, so that every method can share the result.
 _KEPT = (
     "data", "split_seed", "image_size", "flip", "crop", "jitter", "rotations",
     "backbone", "width", "last_width", "ways", "queries", "pretrain_steps",
+    "pretrain_head",
 )  # fmt: skip
 
 
@@ -64,6 +67,11 @@ class Pretraining(Classify):
         few_shot, linear = super().recipe(plan, shape), flax.linen.Dense(classes)
         model = meta.FlaxModel(few_shot.model)
 
+        def logits(top: Any, features: Array) -> Array:
+            if self.pretrain_head == "linear":
+                return jnp.asarray(linear.apply(top, features))
+            return _SHARPNESS * unit(features) @ unit(top["params"]["kernel"].T).T
+
         class Pretrainer(meta.Learner):
             def meta_objective(
                 self, meta: meta.MetaParams, task: meta.Task, update: Any, key: Array | None
@@ -73,7 +81,7 @@ class Pretraining(Classify):
                 labels = optax.smooth_labels(
                     jax.nn.one_hot(task.query.targets, classes), _SMOOTHING
                 )
-                loss = optax.softmax_cross_entropy(linear.apply(meta.model["linear"], flat), labels)
+                loss = optax.softmax_cross_entropy(logits(meta.model["linear"], flat), labels)
                 return loss.mean(), self.with_state(meta.model, aux)
 
         learner = Pretrainer(**vars(few_shot.learner))

@@ -24,7 +24,7 @@ SINUSOID: Presets = {
     f"{name}_{shots}shot": values | {"shots": shots}
     for name, values in _PROTOCOLS.items()
     for shots in (5, 10, 20)
-} | {"best": _BEST}
+} | {"best": _BEST, "leverage": {"feature_scale": 0.6, "point_spread": 0.6}}
 SINUSOID["gap_20shot"]["gap_rate"] = 1e-4
 
 COMPLETE: Presets = {
@@ -87,7 +87,12 @@ CLASSIFY: Presets = {
         "data": "omniglot", "last_width": 256, "pretrain_steps": 10_000, "rotations": True,
         "steps": 600, "outer_rate": 5e-4, "eval_every": 200,
     },
-    "cifar_fs": _PRETRAINED | {
+    "cifar_fs": {
+        "data": "cifar_fs", "pretrain_steps": 6000, "flip": True, "crop": True, "steps": 300,
+        "outer_rate": 1e-3, "point_spread": 0.05, "eval_every": 300, "val_tasks": 50,
+        "transductive": True,
+    },
+    "cifar_fs_wide": _PRETRAINED | {
         "data": "cifar_fs", "last_width": 1600, "pretrain_steps": 9000, "flip": True,
         "steps": 300, "outer_rate": 3e-4, "eval_every": 150,
     },

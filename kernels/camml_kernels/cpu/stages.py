@@ -90,15 +90,6 @@ def _schedule(code: tape.Tape, inputs: int) -> tuple[dict[int, int], dict[int, f
         earliest = max(stage[source] + (source in sums) for source in step.sources)
         scalar = position not in code.vectors and position not in sums
         stage[position] = earliest + (earliest % 2 != scalar)
-    # A scalar waits for the last stage before it is read, so that few are stored in between.
-    needed: dict[int, int] = {}
-    final = max(stage.values())
-    for position, step in reversed(code.steps.items()):
-        if position not in code.vectors and position not in sums:
-            latest = needed.get(position, final)
-            stage[position] = latest - (latest % 2 == 0)
-        for source in step.sources:
-            needed[source] = min(needed.get(source, final), stage[position])
     last_use = dict.fromkeys(code.outputs, np.inf)
     for position, step in code.steps.items():
         for source in step.sources:
