@@ -209,11 +209,12 @@ def test_each_ablation_removes_what_it_names(name):
 
 
 def test_completion(tmp_path):
-    flags = f"--data={class_folders(tmp_path / 'data')}", f"--workdir={tmp_path}", "--image_size=8"
-    results = binaries.main(
-        "complete", *BRIEF, *flags, "--method=maml", "--width=8", "--depth=1", "--meta_batch=2"
-    )
-    assert results["by_step"][1] < results["by_step"][0] and (tmp_path / "completions.png").exists()
+    data = f"--data={class_folders(tmp_path / 'data')}"
+    flags = *BRIEF, data, "--image_size=8", "--method=maml", "--width=8", "--depth=1"
+    plain = binaries.main("complete", *flags, f"--workdir={tmp_path / 'plain'}", "--nosmooth")
+    assert plain["by_step"][1] < plain["by_step"][0]
+    smooth = binaries.main("complete", *flags, f"--workdir={tmp_path}")
+    assert smooth["mean"] < plain["mean"] and (tmp_path / "completions.png").exists()
 
 
 def test_training_on_graphs_learns_which_features_matter(tmp_path):

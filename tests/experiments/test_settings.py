@@ -94,7 +94,7 @@ def test_a_run_stored_before_a_flag_existed_keeps_its_behaviour_and_its_folder(
     assert launch(Reinforcement).workdir.resolve() != folder
 
     (seed := tmp_path / "runs/rl-maml-00000000-seeds/seed-1").mkdir(parents=True)
-    records.write_settings(seed, "rl", old | {"method": "maml", "inner_rate": 0.1, "seed": 1})
+    records.write_settings(seed, "rl", old | {"method": "maml", "seed": 1})
     assert launch(Reinforcement, "--method=maml", "--seeds=1,2").workdir.resolve() == seed
     again = launch(Reinforcement, "--eval_only", f"--workdir={seed}").settings
     plans.plan(Reinforcement, **again).refuse_idle(records.read_settings(seed)["settings"])

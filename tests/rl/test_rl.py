@@ -129,7 +129,7 @@ def test_rollouts_before_and_after_adapting_start_afresh():
 
 def test_a_trpo_step_improves_within_its_trust_region():
     learner, state, tasks = small(method="maml", objective="trpo")
-    learner = dataclasses.replace(learner, chunk=None)
+    learner = dataclasses.replace(learner, chunk=None, inner_steps=1)
     after, _ = jax.jit(learner.meta_step)(state, tasks)
 
     def change(task):
