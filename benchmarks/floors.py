@@ -36,7 +36,7 @@ def _count(jaxpr):
             summed = eqn.params["dimension_numbers"][0][0]
             total += 2 * math.prod(shapes[2]) * math.prod(shapes[0][axis] for axis in summed)
         elif eqn.primitive.name in ("convolve", "correlate"):
-            channels = shapes[2][-1] * eqn.params["size"] ** 2
+            channels = shapes[2][-1] * eqn.params["form"].size ** 2
             total += 2 * math.prod(shapes[0]) * channels
         # A loop of unknown length counts once, so this stays a lower bound.
         total += eqn.params.get("length", 1) * sum(map(_count, core.jaxprs_in_params(eqn.params)))
